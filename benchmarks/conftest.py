@@ -22,6 +22,7 @@ def pytest_addoption(parser):
     add("--cuda-batch", type=int, default=256, help="default: %(default)s")
     add("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     add("--out", type=Path, help="add each figure at once to this JSON of `pykernels bench`")
+    add("--seeds", type=int, nargs="+", default=[0], help="of the sweep (default: 0)")
     add("--quick", action="store_true", help="only see that all runs: tiny sizes, no targets")
 
 
@@ -63,6 +64,8 @@ def pytest_generate_tests(metafunc):
     }
     for name in settings.keys() & metafunc.fixturenames:
         metafunc.parametrize(name, settings[name], ids=str)
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", option.seeds, ids="seed{}".format)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from .setting import Setting
 
@@ -89,13 +90,16 @@ class Training(Step):
         self.output = logits.detach()
 
 
-class FineTuning(Training):
-    """With frozen batch norms: in eval mode, and their parameters not trained."""
+def freeze_norms(model: nn.Module) -> None:
+    """In eval mode, and their parameters not trained."""
+    for module in model.modules():
+        if isinstance(module, _BatchNorm):
+            module.eval().requires_grad_(False)
 
+
+class FineTuning(Training):
     def set_up(self) -> None:
-        for module in self.module.modules():
-            if isinstance(module, nn.BatchNorm2d):
-                module.eval().requires_grad_(False)
+        freeze_norms(self.module)
         super().set_up()
 
 
@@ -103,7 +107,7 @@ class Forward(Step):
     """A layer's forward pass, as it runs inside a network that trains under autocast."""
 
     def set_up(self) -> None:
-        is_image = self.x.shape[1] == 3
+        is_image = self.x.shape[1] == 3 and isinstance(next(self.module.children()), nn.Conv2d)
         self.x = self.x.to(self.setting.dtype).requires_grad_(not is_image)
 
     def run(self) -> None:

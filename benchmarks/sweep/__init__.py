@@ -1,0 +1,1 @@
+"""Random layers and models, each in a random setting, beside stock PyTorch."""
