@@ -93,13 +93,12 @@ class Draw(NamedTuple):
 def _batches(subject, part):
     """The least and the most that suit it."""
     shapes, counter = [], FlopCounterMode(display=False)
-    with torch.device("meta"), torch.no_grad():
-        model = subject.stock().eval()
-        for module in model.modules():
-            if isinstance(module, _BatchNorm):
-                module.register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
-        with counter:
-            model(x := torch.empty(1, *subject.shape))
+    model = subject.stock().eval().to("meta")
+    for module in model.modules():
+        if isinstance(module, _BatchNorm):
+            module.register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
+    with counter, torch.no_grad():
+        model(x := torch.empty(1, *subject.shape, device="meta"))
     values = x.numel() + sum(shape.numel() for shape in shapes)
     most = min(part.most_flops // max(counter.get_total_flops(), 1), part.most_values // values)
     least = -(-LEAST_VALUES // min(shape[2:].numel() for shape in shapes))
