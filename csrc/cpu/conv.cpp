@@ -2,6 +2,7 @@
 #include "cpu/conv.h"
 
 #include "cpu/kernels.h"
+#include "cpu/plan_cache.h"
 
 namespace pykernels::cpu {
 namespace {
@@ -30,7 +31,7 @@ std::pair<ConvProblem, ConvPlan> weight_grad_of(const WindowShape& shape,
   const bool swaps = shape.height.stride == 1 && shape.width.stride == 1 && shape.taps() > 1 &&
                      shape.in_channels > shape.out_channels && shape.out_channels >= kPanel;
   const ConvProblem problem(shape, weight_grad, swaps);
-  return {problem, plan_weight_grad(problem, machine)};
+  return {problem, remembered<plan_weight_grad>(problem, machine)};
 }
 
 std::string name_of(const ConvPlan& plan) {
@@ -62,7 +63,7 @@ void run(const ConvTask& task, Context& context) {
   ConvProblem problem(task.shape, task.weights, false);
   problem.packed = bool(task.packed);
   const Machine machine = Machine::of(context);
-  const ConvPlan plan = plan_conv(problem, machine);
+  const ConvPlan plan = remembered<plan_conv>(problem, machine);
   const float* packed = static_cast<const float*>(task.packed.data);
   if (packed) {
     int64_t planned = 0;
@@ -88,7 +89,7 @@ void run(const ConvGradTask& task, Context& context) {
   const Operand input(task.shape.dtype, task.input, task.relu),
       gradient(task.shape.dtype, task.gradient);
   const ConvProblem backward(task.shape, task.weights, true);
-  ConvPlan data_plan = task.input_grad ? plan_conv(backward, machine) : ConvPlan{};
+  ConvPlan data_plan = task.input_grad ? remembered<plan_conv>(backward, machine) : ConvPlan{};
   const GateEpilogue epilogue(context, data_plan.splits, task);
   const Convolution data{backward, data_plan, gradient, epilogue};
   bool is_shared = false;

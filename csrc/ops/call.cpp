@@ -14,7 +14,11 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-std::string to_text(const Sizes& sizes) {
+// Up to here, making a tensor costs more than using its memory does.
+constexpr size_t kSmallScratchBytes = 256 << 10;
+constexpr size_t kUsualBuffers = 16;
+
+std::string to_text(SizesRef sizes) {
   std::string text;
   for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
@@ -24,17 +28,11 @@ std::string to_text(const Sizes& sizes) {
 // dimensions of size 1 mean nothing.
 std::optional<int64_t> stride_in_layout(const Argument& tensor, bool planar) {
   const auto sizes = tensor.sizes(), strides = tensor.strides();
-  std::vector<size_t> order;  // innermost first
-  if (!planar) order.push_back(1);
-  for (size_t dim = sizes.size() - 1; dim >= 2; --dim) order.push_back(dim);
-  if (planar) order.push_back(1);
-  order.push_back(0);
-
-  const size_t dense_dims = planar ? order.size() - 1 : 1;
+  const size_t dims = sizes.size(), dense_dims = planar ? dims - 1 : 1;
   std::optional<int64_t> stride;
   int64_t expected = 1;
-  for (size_t i = 0; i < order.size(); ++i) {
-    const size_t dim = order[i];
+  for (size_t i = 0; i < dims; ++i) {  // innermost first
+    const size_t dim = planar || i == dims - 1 ? dims - 1 - i : i == 0 ? 1 : dims - i;
     if (sizes[dim] == 1) continue;
     if (i >= dense_dims && !stride && strides[dim] >= expected) stride = expected = strides[dim];
     if (strides[dim] != expected) return std::nullopt;
@@ -80,11 +78,12 @@ Activations Activations::like(const Argument& tensor) {
 
 Call::Call(torch::stable::Device device) : device_(device) {
   threads = torch::stable::get_num_threads();
+  buffers.reserve(kUsualBuffers);
 }
 
-void* Call::admit(const char* name, const Argument& tensor, const Sizes& sizes, Access access) {
+void* Call::admit(const char* name, const Argument& tensor, SizesRef sizes, Access access) {
   STD_TORCH_CHECK(tensor.device() == device_, name, " is on another device than the input");
-  STD_TORCH_CHECK(sizes_of(tensor) == sizes, name, " has sizes ", to_text(sizes_of(tensor)),
+  STD_TORCH_CHECK(tensor.sizes().equals(sizes), name, " has sizes ", to_text(tensor.sizes()),
                   ", expected ", to_text(sizes));
   STD_TORCH_CHECK(tensor.numel() > 0, name, " is empty");
   const auto strides = tensor.strides();
@@ -141,7 +140,7 @@ Weights Call::weights(const char* name, const Optional& argument, const WindowSh
   return {data, dtype_of(name, *argument), strides[0], strides[1], strides[2], strides[3]};
 }
 
-void* Call::dense(const char* name, const Optional& argument, const Sizes& sizes, ScalarType type,
+void* Call::dense(const char* name, const Optional& argument, SizesRef sizes, ScalarType type,
                   Access access) {
   if (!argument) return nullptr;
   void* data = admit(name, *argument, sizes, access);
@@ -187,7 +186,20 @@ void Call::run(const Task& task) {
   backend(task, *this);
 }
 
+Argument Call::run_for_last_allocation(const Task& task) {
+  needs_tensors_ = true;
+  run(task);
+  return scratch_.back();
+}
+
 void* Call::allocate_bytes(size_t bytes) {
+  if (!needs_tensors_ && bytes <= kSmallScratchBytes) {
+    if (void* data = std::aligned_alloc(64, bytes / 64 * 64 + 64)) {
+      small_scratch_.emplace_back(data, std::free);
+      buffers.push_back({data, bytes, true});
+      return data;
+    }
+  }
   const Sizes sizes{std::max<int64_t>(bytes, 1)};
   try {
     scratch_.push_back(torch::stable::empty(sizes, ScalarType::Byte, std::nullopt, device_));
@@ -201,6 +213,7 @@ void* Call::allocate_bytes(size_t bytes) {
 }
 
 void Call::run_workers(int workers, void (*body)(int, void*), void* state) {
+  if (workers == 1) return body(0, state);
   torch::stable::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {
     for (int64_t worker = begin; worker < end; ++worker) body(worker, state);
   });

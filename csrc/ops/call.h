@@ -5,6 +5,8 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <cstdlib>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -15,6 +17,7 @@ namespace pykernels::ops {
 using Argument = torch::stable::Tensor;
 using Optional = std::optional<Argument>;
 using Sizes = std::vector<int64_t>;
+using SizesRef = torch::headeronly::IntHeaderOnlyArrayRef;
 
 enum Access { kRead, kWrite };
 
@@ -54,7 +57,7 @@ class Call final : public Context {
                       Access access = kRead);
   Weights weights(const char* name, const Optional& argument, const WindowShape& shape,
                   Access access = kRead);
-  void* dense(const char* name, const Optional& argument, const Sizes& sizes,
+  void* dense(const char* name, const Optional& argument, SizesRef sizes,
               torch::headeronly::ScalarType type, Access access);
 
   Normalized normalized(const char* name, const Optional& x, const Optional& affine,
@@ -64,16 +67,18 @@ class Call final : public Context {
   Gate gate(const GateArguments& arguments, const Activations& expected);
 
   void run(const Task& task);
-  const Argument& last_allocation() const { return scratch_.back(); }
+  Argument run_for_last_allocation(const Task& task);
 
   void* allocate_bytes(size_t bytes) override;
   void run_workers(int workers, void (*body)(int, void*), void* state) override;
 
  private:
-  void* admit(const char* name, const Argument& tensor, const Sizes& sizes, Access access);
+  void* admit(const char* name, const Argument& tensor, SizesRef sizes, Access access);
 
   torch::stable::Device device_;
+  bool needs_tensors_ = !device_.is_cpu();  // for all scratch memory
   std::vector<Argument> scratch_;
+  std::vector<std::unique_ptr<void, void (*)(void*)>> small_scratch_;
 };
 
 DType dtype_of(const char* name, const Argument& tensor);

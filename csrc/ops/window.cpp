@@ -56,7 +56,7 @@ struct Window {
                     " taps at most");
     STD_TORCH_CHECK(2 * padding[0] <= kernel[0] && 2 * padding[1] <= kernel[1],
                     "padding may be half the kernel size at most");
-    STD_TORCH_CHECK(!average || padding == Sizes(2, 0), "an average pool takes no padding");
+    STD_TORCH_CHECK(!average || padding[0] + padding[1] == 0, "an average pool takes no padding");
     return window;
   }
 
@@ -87,8 +87,8 @@ struct Window {
 Argument pack(Argument x, Argument weight, Sizes stride, Sizes padding) {
   Call call(x);
   const Window window = Window::of_conv(x, weight, stride, padding);
-  call.run(PackTask{window.shape, call.weights("weight", weight, window.shape)});
-  return call.last_allocation();
+  return call.run_for_last_allocation(
+      PackTask{window.shape, call.weights("weight", weight, window.shape)});
 }
 
 Packed packed_weights(Call& call, const Optional& packed) {
