@@ -95,12 +95,19 @@ def make_gate(kind, like):
 GATES = ["open", "relu", "block-end", "accumulate"]
 
 
-def check_gate(gate, value, before, out, bound):
+def through_gate(gate, value, before):
+    """The gated gradient, and what is stored in place of `before`."""
     g = value if gate.addend is None else value + gate.addend.double()
     if gate.relu:
         y = normalized(gate.source, gate.source_affine) if gate.output is None else gate.output
         g = g * (y > 0)
-    stored = before.double() + g * rows(gate.source_affine)[ops.SCALE] if gate.accumulate else g
+    if gate.accumulate:
+        return g, before.double() + g * rows(gate.source_affine)[ops.SCALE]
+    return g, g
+
+
+def check_gate(gate, value, before, out, bound):
+    g, stored = through_gate(gate, value, before)
     if out is not None:
         assert_within(out, stored, bound, "gated gradient")
     if gate.affine_grad is not None:
