@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -170,6 +171,20 @@ def test_moments_survive_offsets_outliers_and_constants(backend, hopper):
     ops.conv(Operand(x), torch.eye(16)[:, :, None, None], POINTWISE, out, moments)
     check_moments(moments, x)
     assert moments[:, 2].tolist() == [x[0, 2, 0, 0].item(), 0]
+
+
+def test_a_thread_without_a_context_can_start_with_a_tensor_map(backend, hopper):
+    """As a thread of autograd does. The simulator also refuses to replace a current context."""
+    x = make((2, 16, 4, 4), torch.bfloat16, "cpu")
+    grads = torch.empty(2, 16, 16, 1, 1)
+
+    def weight_grad(out):
+        ops.conv_grad(Gradient(x), Operand(x), out, POINTWISE, Gate(), None, out)
+
+    with ThreadPoolExecutor(1) as thread:
+        list(thread.map(weight_grad, grads))
+    exact = torch.einsum("nkhw,nchw->kc", x.float(), x.float())
+    torch.testing.assert_close(grads.squeeze(), exact.expand(2, -1, -1))
 
 
 def test_offsets_past_32_bits_do_not_wrap(backend, hopper, monkeypatch):

@@ -22,6 +22,12 @@ inline void check(cudaError_t status, const char* action) {
                            " (" + cudaGetErrorName(status) + ")");
 }
 
+inline int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "querying the driver");
+  return version;
+}
+
 inline bool variable_is(const char* name, char value) {
   const char* text = std::getenv(name);
   return text && *text == value;
@@ -84,8 +90,6 @@ void launch(Context& context, void (*kernel)(Arguments...), const Grid& grid,
   }
   // Most launches take only microseconds, so the next one's start is worth overlapping with them.
   // CUDA graphs capture such a dependency from 12.3 on.
-  int driver = 0;
-  check(cudaDriverGetVersion(&driver), "querying the driver");
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -95,7 +99,7 @@ void launch(Context& context, void (*kernel)(Arguments...), const Grid& grid,
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
   config.attrs = &overlap;
-  config.numAttrs = device.hopper && std::min(driver, CUDART_VERSION) >= 12030;
+  config.numAttrs = device.hopper && std::min(driver_version(), CUDART_VERSION) >= 12030;
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers),
         "launching a kernel");

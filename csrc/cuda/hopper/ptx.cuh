@@ -114,13 +114,13 @@ PYKERNELS_DEVICE uint32_t swizzle(uint32_t address) {
   return address ^ (address >> 3 & (kRowBytes - kChunkBytes));
 }
 
-// Describes dense, swizzled rows to wgmma; without clusters an address has 18 bits. A transposed
-// matrix that is wider than a row continues `next_rows` bytes on.
+// Describes dense, swizzled rows to wgmma, which takes 18 bits of an address. A transposed matrix
+// that is wider than a row continues `next_rows` bytes on.
 template <int kRowBytes>
 PYKERNELS_DEVICE uint64_t describe_matrix(uint32_t address, uint32_t next_rows = 0) {
   static_assert(kRowBytes == 64 || kRowBytes == 128);
   constexpr uint64_t kHigh = (kRowBytes == 128 ? 1u : 2u) << 30 | 8 * kRowBytes >> 4;
-  return kHigh << 32 | (next_rows >> 4 << 16 | address >> 4);
+  return kHigh << 32 | (next_rows >> 4 << 16 | (address & 0x3ffff) >> 4);
 }
 
 PYKERNELS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

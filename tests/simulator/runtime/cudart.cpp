@@ -2,6 +2,7 @@
 //
 // Work is done at once, whatever its stream, and errors leave as exceptions: so no call ever has an
 // error code to return.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstring>
@@ -36,6 +37,21 @@ Dimensions dimensions(dim3 size) { return {size.x, size.y, size.z}; }
   throw std::runtime_error(what + " " + std::to_string(number) + " is not modelled");
 }
 
+// A new thread has no context. Its first launch makes one current, and so does cudaSetDevice.
+thread_local bool has_context = false;
+
+CUresult get_current_context(CUcontext* context) {
+  *context = has_context ? reinterpret_cast<CUcontext>(&has_context) : nullptr;
+  return CUDA_SUCCESS;
+}
+
+template <class... Arguments>
+auto encode_in_context(int (*)(Arguments...)) {
+  return +[](Arguments... arguments) -> int {
+    return has_context ? encode_tensor_map(arguments...) : CUDA_ERROR_INVALID_CONTEXT;
+  };
+}
+
 int device_attribute(cudaDeviceAttr attribute) {
   switch (attribute) {
     case cudaDevAttrMultiProcessorCount:
@@ -61,6 +77,7 @@ extern "C" {
 
 cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t) {
+  has_context = true;
   run({kernel_of(stub), dimensions(grid), dimensions(block), shared_bytes, arguments,
        task_buffers()});
   return cudaSuccess;
@@ -68,6 +85,7 @@ cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arg
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* stub,
                                 void** arguments) {
+  has_context = true;
   bool overlaps = false;
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     const cudaLaunchAttribute& attribute = config->attrs[i];
@@ -105,7 +123,11 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaSetDevice(int) {
+  if (has_context) throw std::runtime_error("cudaSetDevice would replace the program's context");
+  has_context = true;
+  return cudaSuccess;
+}
 
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = CUDART_VERSION;
@@ -118,8 +140,13 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 cudaError_t cudaGetDriverEntryPoint(const char* name, void** function,
 #endif
                                              unsigned long long, cudaDriverEntryPointQueryResult*) {
-  if (std::strcmp(name, "cuTensorMapEncodeTiled") != 0) refuse(name, CUDART_VERSION);
-  *function = reinterpret_cast<void*>(encode_tensor_map);
+  if (std::strcmp(name, "cuTensorMapEncodeTiled") == 0) {
+    *function = reinterpret_cast<void*>(encode_in_context(encode_tensor_map));
+  } else if (std::strcmp(name, "cuCtxGetCurrent") == 0) {
+    *function = reinterpret_cast<void*>(get_current_context);
+  } else {
+    refuse(name, CUDART_VERSION);
+  }
   return cudaSuccess;
 }
 
