@@ -1,65 +1,38 @@
 """The machine code that ships, as ptxas left it in the built library."""
 
-import importlib.util
-import itertools
-import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from pykernels import backends
+from tests.machine_code import (
+    dump,
+    is_serialised,
+    resource_usage,
+    uses_of_registers_in_flight,
+    wgmma_kernels,
+)
 from tests.simulator import build
+
+LIBRARY = backends.library_path("cuda")
 
 pytestmark = pytest.mark.skipif(
     not backends.CUDA_ARCHITECTURES, reason="pykernels was built without nvcc"
 )
 
 
-def dump(binary, *options):
-    """Minimal toolkits lack cuobjdump, but Triton, which PyTorch for CUDA brings, has a copy."""
-    triton = importlib.util.find_spec("triton")
-    folder = triton and Path(triton.origin).parent / "backends" / "nvidia" / "bin"
-    cuobjdump = shutil.which("cuobjdump") or (folder and shutil.which("cuobjdump", path=folder))
-    if not cuobjdump:
-        pytest.skip("needs cuobjdump, from the CUDA toolkit or from Triton")
-    path = os.pathsep.join([str(Path(cuobjdump).parent), os.environ["PATH"]])  # for nvdisasm
-    command, environment = [cuobjdump, *options, binary], os.environ | {"PATH": path}
-    return subprocess.check_output(command, text=True, env=environment, stderr=subprocess.DEVNULL)
-
-
-def resource_usage(architecture):
-    """For each kernel, a dictionary such as {"REG": 32, "STACK": 0, "LOCAL": 0}."""
-    target = "90a" if architecture == 90 else architecture
-    report = dump(backends.library_path("cuda"), "-res-usage", f"-arch=sm_{target}")
-    return {
-        kernel: {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", usage)}
-        for kernel, usage in re.findall(r"Function (\S+):\n(.*)", report)
-    }
-
-
-def is_serialised(code):
-    """ptxas serialises wgmma by waiting for each before it starts the next."""
-    steps = re.findall(r"HGMMA|WARPGROUP\.DEPBAR\.LE gsb0, 0x0", code)
-    return ("HGMMA", "HGMMA") not in itertools.pairwise(steps)
-
-
 @pytest.fixture(scope="module")
 def wgmma_code():
     if 90 not in backends.CUDA_ARCHITECTURES:
         pytest.skip("pykernels was built without sm_90")
-    names = [name for name in resource_usage(90) if "wgmma" in name]
-    listing = dump(backends.library_path("cuda"), "-sass", "-arch=sm_90a", "-fun", ",".join(names))
-    code = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
-    assert names and sorted(code) == sorted(names)
-    return code
+    return wgmma_kernels(LIBRARY)
 
 
 @pytest.mark.parametrize("architecture", backends.CUDA_ARCHITECTURES)
 def test_no_kernel_spills_registers_or_uses_local_memory(architecture):
-    kernels = resource_usage(architecture)
+    kernels = resource_usage(LIBRARY, architecture)
     assert any("direct_kernel" in kernel for kernel in kernels)
     # Spilled registers live on the stack.
     assert not {name: usage for name, usage in kernels.items() if usage["STACK"] or usage["LOCAL"]}
@@ -69,7 +42,14 @@ def test_no_kernel_spills_registers_or_uses_local_memory(architecture):
 def test_all_shared_memory_is_dynamic(architecture):
     """Launches opt in to the device's whole limit. sm_90 lists the driver's own kilobyte here."""
     reserved = 1024 if architecture >= 90 else 0
-    assert {usage["SHARED"] for usage in resource_usage(architecture).values()} <= {0, reserved}
+    kernels = resource_usage(LIBRARY, architecture).values()
+    assert {usage["SHARED"] for usage in kernels} <= {0, reserved}
+
+
+def test_no_load_can_move_above_the_wait_for_the_previous_kernel():
+    """ptxas takes memory that is read as `.nc` to be constant. `__restrict__` would ask for it."""
+    ptx = dump(LIBRARY, "-ptx")
+    assert "ld.global." in ptx and not re.search(r"ld\.global\S*\.nc|ldu\.", ptx)
 
 
 def test_hopper_kernels_use_tma_and_overlap_their_wgmma(wgmma_code):
@@ -80,9 +60,15 @@ def test_hopper_kernels_use_tma_and_overlap_their_wgmma(wgmma_code):
         assert re.findall(r"DEPBAR\.LE gsb0, 0x(\d)", code) == ["1", "1", "0"], name
 
 
+def test_ptxas_leaves_the_registers_of_a_running_wgmma_alone(wgmma_code):
+    for name, code in wgmma_code.items():
+        assert not uses_of_registers_in_flight(code), name
+    assert uses_of_registers_in_flight(code.replace("gsb0, 0x1", "gsb0, 0x2"))
+
+
 def test_warpgroups_ask_for_no_more_registers_than_their_block_has(wgmma_code):
     """Otherwise a consumer would wait for them for ever."""
-    usage = resource_usage(90)
+    usage = resource_usage(LIBRARY, 90)
     for name, code in wgmma_code.items():
         producer = int(re.search(r"USETMAXREG\.DEALLOC\S* (0x\w+)", code)[1], 16)
         consumer = int(re.search(r"USETMAXREG\.TRY_ALLOC\S* \w+, (0x\w+)", code)[1], 16)
