@@ -11,7 +11,13 @@ from typing import TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import _C
+try:
+    import pykernels._C as _C
+except ModuleNotFoundError:
+    raise ImportError(
+        f"the pykernels in {Path(__file__).parents[1]} has not been built for this Python. Run "
+        "`make` there and use its .venv, or run `pip install .` and leave that folder"
+    ) from None
 
 COMPILER = _C.compiler
 INSTRUCTION_SETS = _C.instruction_sets()  # those that this processor runs, best first
@@ -36,6 +42,9 @@ _LASTING_ERRORS = (
 # Intel's AMX multiplies these several times as fast as vectors do, and only PyTorch uses it.
 _MATRIX_DTYPES = (torch.bfloat16,) * torch.cpu._is_amx_tile_supported()
 _MATRIX_DTYPES += (torch.float16,) * torch.cpu._is_amx_fp16_supported()
+
+# cuDNN and cuBLAS obey this, whatever PyTorch's flags say.
+_TF32_IS_OVERRIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 _instruction_set = ""
 
@@ -106,6 +115,8 @@ def covers(device: torch.device) -> bool:
 @_constant_when_compiled
 def allows_tf32(linear: bool) -> bool:
     """Whether PyTorch's own convolution, or linear layer, would multiply fp32 as TF32."""
+    if _TF32_IS_OVERRIDDEN:
+        return False
     if linear or not torch.backends.cudnn.enabled:
         return torch.backends.cuda.matmul.fp32_precision == "tf32"
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]

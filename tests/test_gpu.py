@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import runpy
 import warnings
 
 import pytest
@@ -109,6 +110,13 @@ def test_memory_returns_to_pytorchs_allocator():
 def test_tf32_follows_pytorchs_flags(precision, linear):
     with fp32_precision(precision):
         assert backends.allows_tf32(linear) == (precision == "tf32")
+
+
+def test_tf32_follows_nvidias_override(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    fresh = runpy.run_path(backends.__file__, run_name="pykernels.backends")
+    with fp32_precision("tf32"):
+        assert not fresh["allows_tf32"](False) and not fresh["allows_tf32"](True)
 
 
 @on_gpu

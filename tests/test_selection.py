@@ -305,6 +305,16 @@ def test_compiled_graphs_select_when_they_run(hardware, rig, fused):
     assert set(rig.plans_of(check)) == {LIBRARY}
 
 
+@on_cpu
+def test_compiled_graphs_follow_a_later_ban_on_tf32(hardware, rig):
+    torch.compiler.reset()
+    function = torch.compile(layer("conv"), fullgraph=True, backend="aot_eager")
+    step(function, images())
+    assert rig.plans_of(step, function, images()) == [0, 0]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert rig.plans_of(step, function, images()) == [LIBRARY, LIBRARY]
+
+
 @simulated
 @pytest.mark.parametrize("fastest", [1, LIBRARY])
 def test_cuda_candidates_train_and_infer_with_packed_weights(backend, real_rig, fastest):

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls import Backward, Forward
+from .. import backends
+from ..calls import LIBRARY, Backward, Call, Forward
 from ..specs import Gate, Gradient, Operand, Window
 from .choice import plan_for
 
@@ -42,11 +43,17 @@ def _window(weight: Tensor, stride: list[int], padding: list[int]) -> Window:
     return Window(*[(height, width) for height, width in pairs])  # type: ignore[arg-type]
 
 
+def _run(call: Call, unrounded: bool) -> None:
+    """Dynamo does not compile again when cuDNN's flag for TF32 changes."""
+    is_strict = call.operand.x.dtype == torch.float32 and not backends.allows_tf32(False)
+    call.run(LIBRARY if is_strict else plan_for(call, unrounded))
+
+
 def _conv(*arguments: Any) -> None:
     weight, packed, stride, padding, affine, residual, relu, moments, out, unrounded = arguments[3:]
     operand, window = Operand(*arguments[:3]), _window(weight, stride, padding)
     call = Forward(operand, weight, window, moments, affine, residual, relu, packed, out)
-    call.run(plan_for(call, unrounded))
+    _run(call, unrounded)
 
 
 def _conv_grad(*arguments: Any) -> None:
@@ -54,7 +61,7 @@ def _conv_grad(*arguments: Any) -> None:
     operands = (Gradient(*arguments[:3]), Operand(*arguments[3:6]), weight)
     window = _window(weight, stride, padding)
     call = Backward(*operands, window, Gate(*gate), input_grad, weight_grad)
-    call.run(plan_for(call, unrounded))
+    _run(call, unrounded)
 
 
 _library = torch.library.Library("selected_pykernels", "DEF")
