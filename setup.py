@@ -9,6 +9,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pybind11
@@ -43,6 +44,14 @@ def find_cuda_home() -> Path | None:
     # Ask nvcc itself: the one on the PATH is often a wrapper script outside the toolkit.
     steps = subprocess.run([nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True).stderr
     return Path(re.findall(r"^#\$ _HERE_=(.*)$", steps, re.MULTILINE)[0]).parent
+
+
+def cuda_architectures() -> list[str]:
+    given = os.environ.get("PYKERNELS_CUDA_ARCHS") or "80 90"
+    numbers = given.split()
+    if not numbers or not all(number.isdecimal() and int(number) >= 80 for number in numbers):
+        sys.exit(f'PYKERNELS_CUDA_ARCHS takes numbers from 80 on, as in "80 90", not "{given}"')
+    return numbers
 
 
 def ops_extension(architectures: list[str]) -> Extension:
@@ -107,20 +116,34 @@ def cuda_extension(cuda_home: Path, architectures: list[str]) -> Extension:
 
 
 class BuildExtension(cpp_extension.BuildExtension):
+    def build_extensions(self) -> None:
+        compiler = cpp_extension.get_cxx_compiler().split()[0]  # CXX may be "ccache g++"
+        if not shutil.which(compiler):
+            sys.exit(f"pykernels needs a C++20 compiler, and finds no {compiler}: install g++")
+        super().build_extensions()
+
     def build_extension(self, extension: Extension) -> None:
         # The CPU backends share their sources, so each needs its own folder of objects.
         shared: str = self.build_temp
         self.build_temp: str = os.path.join(shared, extension.name)
-        super().build_extension(extension)
+        try:
+            super().build_extension(extension)
+        except RuntimeError:
+            if not extension.name.endswith("cuda"):
+                raise
+            sys.exit(
+                f"The nvcc in {cuda_home} failed, as it says above. pykernels needs CUDA 12 or "
+                "later, which CUDA_HOME can name. PYKERNELS_CUDA=0 builds for the CPU alone."
+            )
         self.build_temp = shared
 
 
 cuda_home = find_cuda_home()
-architectures = os.environ.get("PYKERNELS_CUDA_ARCHS", "80 90").split() if cuda_home else []
+architectures = cuda_architectures() if cuda_home else []
 extensions = [ops_extension(architectures)]
 extensions += [cpu_extension(name, flags) for name, flags in INSTRUCTION_SETS.items()]
 if cuda_home:
-    extensions.append(cuda_extension(cuda_home, architectures))
+    extensions.insert(0, cuda_extension(cuda_home, architectures))  # the likeliest to fail
     # The CUDA backend carries its own runtime and links no torch, so the CUDA version of the
     # torch that builds it, if it has one at all, does not matter.
     cpp_extension.CUDA_HOME = str(cuda_home)
