@@ -38,7 +38,7 @@ def info() -> None:
         print(f"{name + ':':<17}{value}")
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pykernels")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="print the build, instruction set and GPUs").set_defaults(
@@ -46,5 +46,9 @@ def main() -> None:
     )
     bench.add_parsers(commands)
     training.add_parsers(commands)
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    arguments = make_parser().parse_args()
     arguments.run(arguments)
