@@ -47,8 +47,8 @@ class Forward(NamedTuple):
         if self.out is not None:
             return self.out
         x = self.operand.x
-        size = self.window.output_size(x.shape[2], x.shape[3])
-        return ops.new_image(x, self.weight.shape[0], size)
+        _, _, height, width = x.shape
+        return ops.new_image(x, self.weight.shape[0], self.window.output_size(height, width))
 
     def run(self, plan: int) -> Tensor:
         operand, weight, window, moments, affine, residual, relu, packed, out = self

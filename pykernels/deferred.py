@@ -36,7 +36,10 @@ class Deferred:
         relu: bool = False,
         layout: torch.memory_format | None = None,
     ) -> None:
-        self.x, self.affine, self.relu, self.layout = x, affine, relu, layout
+        self.x = x
+        self.affine = affine
+        self.relu = relu
+        self.layout = layout
         self.residual: Tensor | None = None
         self.residual_affine: Tensor | None = None
         self.stored = False  # x holds the value already; affine and relu matter only backward
@@ -49,11 +52,8 @@ class Deferred:
 
     def compute(self) -> Tensor:
         if self.affine is not None or self.residual is not None or self.relu:
-            self.become(
-                autograd.Activate.apply(
-                    self.x, self.affine, self.residual, self.residual_affine, self.relu
-                )
-            )
+            run = autograd.Activate.apply if torch.is_grad_enabled() else ops.activate
+            self.become(run(self.x, self.affine, self.residual, self.residual_affine, self.relu))
         self.stored = False
         return self.x
 
@@ -88,19 +88,25 @@ class Deferred:
 def _in_layout(x: Tensor, layout: torch.memory_format, grad_layout: torch.memory_format) -> Tensor:
     if x.is_contiguous(memory_format=layout):
         return x
+    if not x.requires_grad:
+        return ops.in_layout(x, layout)
     return autograd.Relayout.apply(x, layout, grad_layout)
 
 
 def _settled(y: Tensor) -> Tensor:
     """With one channel or one pixel, y is dense in both layouts, and its strides decide which of
     them later layers take. Stock batch norm leaves those of a contiguous tensor."""
-    if y.dim() > 3 and y.stride(1) == 1 and y.is_contiguous():
+    if y.is_contiguous() and y.dim() > 3 and y.stride(1) == 1:
         return y.view(-1).view(y.shape)
     return y
 
 
 def is_differentiated(tensors: Iterable[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                return True
+    return False
 
 
 def parameters(norm: Norm | None) -> tuple[Tensor | None, Tensor | None]:
@@ -144,7 +150,11 @@ def normalize(source: Deferred, norm: Norm) -> Deferred:
     if journal.books:
         journal.add([norm], {"BN": norm}, source.x)
     layout = source.enter()
-    x, affine = autograd.Normalize.apply(source.compute(), *norm)
+    x = source.compute()
+    if is_differentiated((x, norm.weight, norm.bias)):
+        x, affine = autograd.Normalize.apply(x, *norm)
+    else:
+        affine = per_channel.affine_of(x, norm)
     return Deferred(x, affine, layout=layout)
 
 
@@ -200,7 +210,10 @@ def pool(source: Deferred, window: Window, average: bool) -> Deferred:
     if journal.books:
         stages = {**_on_load(source), "average pool" if average else "max pool": True}
         journal.add([], stages, source.x)
-    return Deferred(autograd.Pool.apply(*source.operand(), window, average), layout=layout)
+    operand = source.operand()
+    if is_differentiated(operand[:2]):
+        return Deferred(autograd.Pool.apply(*operand, window, average), layout=layout)
+    return Deferred(ops.pool(operand, window, average, keep_winners=False)[0], layout=layout)
 
 
 def commutes_with_average_pool(conv: Conv) -> bool:
@@ -231,9 +244,9 @@ def conv_bn(
     to be covered gives the result's `shape`.
     """
     shape = shape or _covered_output_shape(source.x, conv, norm)
-    differentiated = shape is not None and is_differentiated(
-        [source.x, source.residual, conv.weight, conv.bias, *parameters(norm)]
-        + ([] if residual is None else [residual.x, residual.residual])
+    differentiated = torch.is_grad_enabled() and (
+        is_differentiated((conv.weight, source.x, source.residual, conv.bias, *parameters(norm)))
+        or (residual is not None and is_differentiated((residual.x, residual.residual)))
     )
     if shape is None or (differentiated and conv.folded is not None):
         return Deferred(_unfused(source.tensor(), conv, norm, relu, residual))
@@ -253,13 +266,14 @@ def conv_bn(
     # Ranks have no joint covariance of the input, from which a widening takes its statistics.
     widens = may_widen and differentiated and _trains_alone(norm) and widening.pays(source.x, conv)
     if journal.books:
-        name = "bias" if norm and norm.weight is None and norm.statistics.eps == 1 else "BN"
+        name = "bias" if norm and norm.is_bias else "BN"
         stages = {**_on_load(source), "conv": conv, name: norm, "add": residual, "ReLU": relu}
         journal.add([conv, norm], stages, source.x, "stores no raw output" if widens else "")
     if not (differentiated or trains(norm)):
         added = None if residual is None else residual.compute()
-        result = Deferred(convolution.infer(source.operand(), conv, norm, added, relu))
-    elif widens:
+        y = convolution.infer(source.operand(), conv, norm, added, relu)
+        return Deferred(y, None, False, layout)
+    if widens:
         assert norm is not None
         result = _widen(source, conv, norm, relu, residual)
     else:
@@ -269,17 +283,17 @@ def conv_bn(
 
 
 def _covered_output_shape(x: Tensor, conv: Conv, norm: Norm | None) -> tuple[int, ...] | None:
-    if not (coverage.covers_input(x) and coverage.covers_conv(conv, x, x.shape[1])):
+    shape = coverage.conv_shape(conv, x) if coverage.covers_input(x) else None
+    if shape is None:
         return None
-    batch, channels = x.shape[0], conv.weight.shape[0]
-    height, width = conv.window.output_size(x.shape[2], x.shape[3])
+    batch, channels, height, width = shape
     if norm is None:
         covered = conv.bias is None  # only a batch norm's table adds it
     else:
         covered = (conv.folded is None or conv.folded.bias is None) and coverage.covers_norm(
             norm, x, coverage.conv_dtype(x), channels, batch * height * width
         )
-    return (batch, channels, height, width) if covered else None
+    return shape if covered else None
 
 
 def _unfused(
@@ -342,6 +356,10 @@ def linear_bn(
     x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm, relu: bool, residual: Tensor | None
 ) -> Tensor:
     """relu(batch_norm(linear(x)) + residual), with a covered linear layer as a 1x1 convolution."""
-    conv = Conv(weight[:, :, None, None], bias, Window((1, 1)))
-    shortcut = None if residual is None else Deferred(residual[:, :, None, None])
-    return conv_bn(Deferred(x[:, :, None, None]), conv, norm, relu, shortcut).tensor().flatten(1)
+    conv = Conv(_as_image(weight), bias, Window((1, 1)))
+    shortcut = None if residual is None else Deferred(_as_image(residual))
+    return conv_bn(Deferred(_as_image(x)), conv, norm, relu, shortcut).compute().flatten(1)
+
+
+def _as_image(matrix: Tensor) -> Tensor:
+    return matrix.view(*matrix.shape, 1, 1)

@@ -25,11 +25,12 @@ def covers(source: Deferred, layers: Sequence[dense_block.Layer], last: Norm | N
     channels, count, size = x.shape[1], ops.count_of(x), (x.shape[2], x.shape[3])
 
     def covers_unit(norm: Norm | None, conv: Conv, channels: int) -> bool:
+        shape = coverage.conv_shape(conv, x, channels)
         return (
             (norm is None or coverage.covers_norm(norm, x, x.dtype, channels, count))
             and conv.bias is None
-            and coverage.covers_conv(conv, x, channels)
-            and conv.window.output_size(*size) == size
+            and shape is not None
+            and shape[2:] == size
         )
 
     for norm1, conv1, norm2, conv2, _ in layers:

@@ -17,7 +17,7 @@ from torch.autograd import Function
 
 from . import convolution, higher_order, ops, per_channel, reference
 from .autograd import Grads, dense, only_wanted
-from .specs import Conv, Gate, Gradient, Norm, Operand, Statistics, Window
+from .specs import Conv, Form, Gate, Gradient, Norm, Operand, Statistics, Window
 
 
 class Layer(NamedTuple):
@@ -31,7 +31,7 @@ class Layer(NamedTuple):
 
 
 def dropout_mask(
-    x: Tensor, shape: Sequence[int], layout: torch.memory_format, p: float, inplace: bool = False
+    x: Form, shape: Sequence[int], layout: torch.memory_format, p: float, inplace: bool = False
 ) -> Tensor:
     """Drawn in stock's shape and layout, so that one seed gives both the same mask."""
     ones = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout).fill_(1)

@@ -61,6 +61,8 @@ def conv_bn_relu(
 
 
 def as_pair(size: Size) -> Pair:
+    if type(size) is tuple and len(size) == 2:
+        return size
     values = size if isinstance(size, (tuple, list)) else (size,)
     if len(values) not in (1, 2):
         raise RuntimeError(f"expected one or two values for height and width, but got {size}")
@@ -71,13 +73,10 @@ def conv_window(
     weight: Tensor, stride: Size, padding: Size | str, dilation: Size, groups: int
 ) -> Window | None:
     """None unless this is a 2-D convolution with equal padding on both sides."""
-    if weight.dim() != 4:
+    shape = weight.shape
+    if len(shape) != 4:
         return None
-    kernel, stride, dilation = (
-        (weight.shape[2], weight.shape[3]),
-        as_pair(stride),
-        as_pair(dilation),
-    )
+    kernel, stride, dilation = (shape[2], shape[3]), as_pair(stride), as_pair(dilation)
     if isinstance(padding, str):
         reach = [step * (taps - 1) for step, taps in zip(dilation, kernel, strict=True)]
         if padding == "valid":

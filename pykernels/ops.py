@@ -51,7 +51,7 @@ SAC_IGNORED_OPS.update(op for op in list(globals().values()) if isinstance(op, O
 
 
 def new_table(x: Tensor, rows: int, channels: int) -> Tensor:
-    return x.new_empty((rows, channels), dtype=torch.float32)
+    return torch.empty(rows, channels, dtype=torch.float32, device=x.device)
 
 
 def identity_table(x: Tensor, channels: int) -> Tensor:
@@ -61,8 +61,10 @@ def identity_table(x: Tensor, channels: int) -> Tensor:
 
 
 def new_image(x: Tensor, channels: int, size: tuple[int, ...]) -> Tensor:
-    shape = (x.shape[0], channels, *size)
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    """Channels-last."""
+    height, width = size
+    row = width * channels
+    return x.new_empty_strided((x.shape[0], channels, *size), (height * row, 1, row, channels))
 
 
 def count_of(x: Tensor) -> int:

@@ -8,6 +8,19 @@ from torch import Tensor
 Pair = tuple[int, int]
 
 
+class Form(Protocol):
+    """A tensor, or one that has yet to be computed."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def is_cuda(self) -> bool: ...
+
+
 class Statistics(NamedTuple):
     """How one call of a batch norm gets its mean and variance, and what it updates."""
 
@@ -30,6 +43,12 @@ class Norm(NamedTuple):
         """x * scale + shift."""
         zeros = shift.new_zeros(shift.shape, dtype=torch.float32)
         return Norm(scale, shift, Statistics(zeros, zeros, None, False, 0.0, 1.0))
+
+    @property
+    def is_bias(self) -> bool:
+        """Whether `fixed` made it, with no scale."""
+        mean, var = self.statistics[:2]
+        return self.weight is None and mean is not None and mean is var
 
 
 class Window(NamedTuple):

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from pykernels import _C, backends, convolution, selection
+from pykernels import _C, backends, convolution, coverage, selection
 from tests import simulator
 
 
@@ -28,6 +28,12 @@ def first_plans():
     """On a GPU, selection would hand a wrong or slow kernel's test to cuDNN."""
     with selection.policy("first"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def small_linear_layers(monkeypatch):
+    """The tests' layers are too small to be run as convolutions otherwise."""
+    monkeypatch.setattr(coverage, "LEAST_LINEAR_WORK", 0)
 
 
 @pytest.fixture(scope="session")

@@ -6,14 +6,19 @@ from .graph import Kind, Node
 
 def live(nodes: list[Node]) -> list[Node]:
     """Those whose result or running statistics anyone can see, with their `users` filled in."""
-    needed = []
+    needed, scales = [], []
     for node in reversed(nodes):
         if node.users or node.kind is Kind.NORM or node.holder() is not None:
             needed.append(node)
             for source in node.inputs:
                 if source.kind is not Kind.INPUT:
                     source.users.append(node)
-    return [node for node in reversed(needed) if not (node.kind is Kind.SCALE and _merge(node))]
+            if node.kind is Kind.SCALE:
+                scales.append(node)
+    needed.reverse()
+    if merged := set(filter(_merge, reversed(scales))):
+        return [node for node in needed if node not in merged]
+    return needed
 
 
 def _merge(scale: Node) -> bool:

@@ -2,8 +2,8 @@
 
 import enum
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.autograd import Function
 
 from .. import coverage
 from ..deferred import Deferred
+from ..specs import Form
 
 
 class Kind(enum.Enum):
@@ -31,55 +32,57 @@ class Kind(enum.Enum):
     OTHER = enum.auto()  # a function of the inputs, which PyTorch runs in either layout
 
 
+_nobody: Callable[[], None] = type(None)
+_CHANNELS_LAST = torch.channels_last
+_new_tensor = Tensor._make_wrapper_subclass
+
+
 class Node:
     """One call. `layout` and `dtype` are those that stock PyTorch's result would have."""
+
+    keeps_its_turn = False  # a batch norm whose order among the others matters
+    modules: tuple[nn.Module, ...] = ()  # the one that made the call, if `explain` asks
 
     def __init__(
         self,
         kind: Kind,
         inputs: Sequence["Node"],
         spec: Any,
-        shape: Sequence[int],
-        dtype: torch.dtype,
+        like: Form,
         layout: torch.memory_format,
         requires_grad: bool,
     ) -> None:
         self.kind, self.inputs, self.spec = kind, inputs, spec
-        self.shape, self.dtype, self.layout = shape, dtype, layout
-        self.requires_grad = requires_grad
-        self.users: list[Node] = []  # filled while the patterns are matched
-        self.keeps_its_turn = False  # a batch norm whose order among the others matters
+        self.shape, self.dtype, self.layout = like.shape, like.dtype, layout
+        self.device, self.is_cuda, self.requires_grad = like.device, like.is_cuda, requires_grad
+        self.users: list[Node] = []  # filled while patterns are matched; never for an INPUT
         self.value: Deferred | None = None
-        self.modules: tuple[nn.Module, ...] = ()  # the one that made the call, if `explain` asks
-        self._holder: weakref.ref[Pending] | None = None
+        # Gives whatever may yet read the result unrecorded: as a rule, a stand-in that is alive.
+        self.holder: Callable[[], object] = _nobody
 
     @staticmethod
     def of_tensor(x: Tensor) -> "Node":
-        node = Node(
-            Kind.INPUT, (), None, x.shape, x.dtype, coverage.stock_layout(x), x.requires_grad
-        )
+        node = Node(Kind.INPUT, (), None, x, coverage.stock_layout(x), x.requires_grad)
         node.value = Deferred(x)
         return node
 
-    def hand_out(self, device: torch.device, overwritten: "Pending | None" = None) -> "Pending":
-        """An in-place call gives a new meaning to the tensor that it overwrites."""
-        if overwritten is None:
-            pending = Tensor._make_wrapper_subclass(
-                Pending, self.shape, dtype=self.dtype, device=device
-            )
+    def stand_in(self) -> "Pending":
+        pending: Any = self.holder()
+        if pending is None:
+            pending = _new_tensor(Pending, self.shape, dtype=self.dtype, device=self.device)
             torch._C._set_throw_on_mutable_data_ptr(pending)
-        else:
-            pending, overwritten.node._holder = overwritten, None
-        pending.node, self._holder = self, weakref.ref(pending)
+            pending.node, self.holder = self, weakref.ref(pending)
         return pending
 
-    def holder(self) -> "Pending | None":
-        """The stand-in, if the model's code still refers to it and so may yet use it."""
-        return None if self._holder is None else self._holder()
+    def overwrite(self, old: "Node") -> None:
+        """An in-place call gives a new meaning to the tensor that it overwrites."""
+        pending: Any = old.holder()
+        if pending is not None:
+            pending.node, self.holder, old.holder = self, old.holder, _nobody
 
     def is_private(self) -> bool:
         """Whether nothing but one recorded call can ever read the result."""
-        return self.kind is not Kind.INPUT and len(self.users) == 1 and self.holder() is None
+        return len(self.users) == 1 and self.holder() is None
 
     def deferred(self) -> Deferred:
         if self.value is None:
@@ -93,25 +96,29 @@ class Node:
 
     def settle(self, result: Deferred | Tensor) -> None:
         """Takes the result. A stand-in that is still referred to becomes a real tensor."""
-        value = result if isinstance(result, Deferred) else Deferred(result)
-        if len(self.shape) == 4 and (
-            self.layout == torch.channels_last
-            or value.layout is not None
-            or value.x.is_contiguous(memory_format=torch.channels_last)
-        ):
-            value.enter()
-            value.layout, value.visible = self.layout, None
+        value = result if type(result) is Deferred else Deferred(cast(Tensor, result))
+        if len(self.shape) == 4:
+            if value.layout is not None or value.x.is_contiguous(memory_format=_CHANNELS_LAST):
+                value.layout, value.visible = self.layout, None
+            elif self.layout == _CHANNELS_LAST:
+                value.enter()
+                value.layout, value.visible = self.layout, None
         self.value = value
-        if (pending := self.holder()) is not None:
+        if (holder := self.holder()) is not None:
             # Consumers start from the tensor that the model has, so gradients pass through it.
-            y = value.tensor().to(self.dtype)
-            if self.layout == torch.channels_last and y.is_contiguous():
+            y = value.tensor()
+            if y.dtype != self.dtype:
+                y = y.to(self.dtype)
+            if self.layout == _CHANNELS_LAST and y.is_contiguous():
                 y = _with_channels_last_strides(y)
-            self.value = Deferred(pending.become(y))
+            self.value = Deferred(holder.become(y) if type(holder) is Pending else y)
 
 
 def _with_channels_last_strides(y: Tensor) -> Tensor:
     """With one channel or one pixel, only the strides tell later layers which layout to take."""
+    _, channels, height, width = y.shape
+    if y.stride() == (height * width * channels, 1, width * channels, channels):
+        return y
     pixels = y.movedim(1, -1)
     return pixels.reshape(-1).view(pixels.shape).movedim(-1, 1)
 

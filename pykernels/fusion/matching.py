@@ -4,6 +4,7 @@ Nodes are matched from the last to the first. A pattern takes in a node only if 
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 
@@ -19,6 +20,7 @@ from .graph import Kind, Node
 from .snapshot import Snapshot
 
 Step = Callable[[], Deferred | Tensor]
+_TURN = operator.itemgetter(0)
 
 
 def run(nodes: list[Node], snapshot: Snapshot | None) -> None:
@@ -36,7 +38,7 @@ class _Matcher:
     def __init__(self, nodes: list[Node], snapshot: Snapshot | None) -> None:
         self.snapshot = snapshot
         self.nodes = analysis.live(nodes)
-        self.turns = {node: turn for turn, node in enumerate(self.nodes)}
+        self.turns = dict(zip(self.nodes, itertools.count()))
         self.forks = analysis.forks(self.nodes, self.turns) if torch.is_grad_enabled() else set()
         self.taken: set[Node] = set()
         self.members: list[Node] = []  # of the pattern that is being matched
@@ -56,7 +58,8 @@ class _Matcher:
                     modules = tuple(module for member in members for module in member.modules)
                     step = journal.attributed(modules, self.note)(step)
                 steps.append((self.turns[anchor], node, step))
-        return sorted(steps, key=operator.itemgetter(0), reverse=True)
+        steps.sort(key=_TURN, reverse=True)
+        return steps
 
     def take(self, node: Node, *kinds: Kind) -> bool:
         if node.kind in kinds and node.is_private():

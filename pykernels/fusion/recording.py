@@ -1,19 +1,21 @@
 """Turns the calls that a pattern can contain into nodes.
 
-Each rule has the signature of the PyTorch function that it stands for. It gives None for any call
-that is not sure to succeed on our kernels, and PyTorch then runs that call or raises its own error.
+Each rule has the signature of the PyTorch function that it stands for, with nodes in place of
+stand-ins. It gives None for any call that is not sure to succeed on our kernels, and PyTorch then
+runs that call or raises its own error.
 """
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import coverage, dense_block, functional, ops, reference
+from .. import coverage, dense_block, functional, reference
 from ..specs import (
     HARDSWISH,
     HARDTANH,
@@ -25,24 +27,24 @@ from ..specs import (
     Statistics,
     Window,
 )
-from .graph import Kind, Pending
-from .tape import Tape
+from .graph import Kind, Node, Pending
+from .tape import Tape, Value
 
-Result = Tensor | None
+Result = Node | None
 _CONTIGUOUS, _CHANNELS_LAST = torch.contiguous_format, torch.channels_last
 
 
 def _is_covered(x: Any) -> bool:
-    return type(x) is Pending or (isinstance(x, Tensor) and coverage.covers_input(x))
+    return type(x) is Node or (isinstance(x, Tensor) and coverage.covers_input(x))
 
 
 def _is_image(x: Any) -> bool:
-    return type(x) is Pending and x.dim() == 4
+    return type(x) is Node and len(x.shape) == 4
 
 
 def _is_dense(x: Any) -> bool:
     """PyTorch would pass any other arrangement on to the result."""
-    return type(x) is Pending or (
+    return type(x) is Node or (
         _is_covered(x) and (x.is_contiguous() or x.is_contiguous(memory_format=_CHANNELS_LAST))
     )
 
@@ -60,7 +62,7 @@ def _are_sizes(*values: Any) -> bool:
 
 def _conv2d(
     tape: Tape,
-    input: Tensor,
+    input: Value,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Any = 1,
@@ -74,34 +76,29 @@ def _conv2d(
     return None if window is None else _conv(tape, input, weight, bias, window)
 
 
-def _conv(tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Result:
+def _conv(tape: Tape, x: Value, weight: Tensor, bias: Tensor | None, window: Window) -> Result:
     conv = Conv(weight, bias, window)
-    if not (_is_covered(x) and coverage.covers_conv(conv, x, x.shape[1])):
+    if not (_is_covered(x) and (shape := coverage.conv_shape(conv, x))):
         return None
-    layout = tape.node_of(x).layout
-    return tape.add(
-        Kind.CONV,
-        [x],
-        conv,
-        x,
-        parameters=(weight, bias),
-        shape=(x.shape[0], weight.shape[0], *window.output_size(x.shape[2], x.shape[3])),
-        dtype=coverage.conv_dtype(x),
-        layout=layout if layout == _CHANNELS_LAST else coverage.stock_layout(weight),
-    )
+    source = tape.node_of(x)
+    y = tape.add(Kind.CONV, [source], conv, source, (weight, bias))
+    y.shape, y.dtype = shape, coverage.conv_dtype(source)
+    y.layout = _CHANNELS_LAST if source.layout == _CHANNELS_LAST else coverage.stock_layout(weight)
+    return y
 
 
-def _linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Result:
+def _linear(tape: Tape, input: Value, weight: Tensor, bias: Tensor | None = None) -> Result:
     if not (_is_covered(input) and coverage.covers_linear(weight, bias, input)):
         return None
-    shape, dtype = (input.shape[0], weight.shape[0]), coverage.conv_dtype(input)
-    spec = (weight, bias)
-    return tape.add(Kind.LINEAR, [input], spec, input, parameters=spec, shape=shape, dtype=dtype)
+    source = tape.node_of(input)
+    y = tape.add(Kind.LINEAR, [source], (weight, bias), source, (weight, bias))
+    y.shape, y.dtype = (source.shape[0], weight.shape[0]), coverage.conv_dtype(source)
+    return y
 
 
 def _batch_norm(
     tape: Tape,
-    input: Tensor,
+    input: Value,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     weight: Tensor | None = None,
@@ -114,40 +111,42 @@ def _batch_norm(
     return record_norm(tape, input, Norm(weight, bias, statistics))
 
 
-def record_norm(tape: Tape, x: Tensor, norm: Norm) -> Result:
-    if not (_is_covered(x) and coverage.covers_norm(norm, x, x.dtype, x.shape[1], ops.count_of(x))):
+def record_norm(tape: Tape, x: Value, norm: Norm) -> Result:
+    if not _is_covered(x):
         return None
-    y = tape.add(Kind.NORM, [x], norm, x, parameters=(norm.weight, norm.bias, *norm.statistics[:3]))
-    tape.order(y.node)
+    shape = x.shape
+    if not coverage.covers_norm(norm, x, x.dtype, shape[1], math.prod(shape) // shape[1]):
+        return None
+    source = tape.node_of(x)
+    y = tape.add(Kind.NORM, [source], norm, source, norm[:2] + norm.statistics[:3])
+    tape.order(y)
     return y
 
 
-def _relu(tape: Tape, input: Tensor, inplace: bool = False) -> Result:
-    if type(input) is not Pending:
-        return None
-    return tape.add(Kind.RELU, [input], None, input, inplace=inplace)
+def _relu(tape: Tape, input: Any, inplace: bool = False) -> Result:
+    return tape.add(Kind.RELU, [input], None, input, (), inplace) if type(input) is Node else None
 
 
-def _activation(
-    function: Callable[..., Tensor], tape: Tape, input: Tensor, **options: Any
-) -> Result:
-    if not _is_image(input) or any([isinstance(value, Tensor) for value in options.values()]):
+def _activation(function: Callable[..., Tensor], tape: Tape, input: Any, **options: Any) -> Result:
+    if not _is_image(input):
         return None
+    for value in options.values():
+        if isinstance(value, (Tensor, Node)):
+            return None
     inplace = options.pop("inplace", False)
     if function in _NONLINEARITIES:
         spec = _NONLINEARITIES[function](**options)
         if spec.kind == HARDTANH and not spec.low <= spec.high:
             return None
-        return tape.add(Kind.NONLINEAR, [input], spec, input, inplace=inplace)
-    call = functools.partial(function, **options)
-    return tape.add(Kind.OTHER, [input], call, input, inplace=inplace)
+        return tape.add(Kind.NONLINEAR, [input], spec, input, (), inplace)
+    return tape.add(Kind.OTHER, [input], functools.partial(function, **options), input, (), inplace)
 
 
-def _is_channel_vector(vector: Any, x: Tensor) -> bool:
+def _is_channel_vector(vector: Any, x: Any) -> bool:
     return (
-        type(vector) is not Pending
-        and _is_covered(vector)
+        isinstance(vector, Tensor)
         and _is_image(x)
+        and _is_covered(vector)
         and vector.shape in ((1, x.shape[1], 1, 1), (x.shape[1], 1, 1))
         and vector.device == x.device
         and vector.dtype in (x.dtype, torch.float32)
@@ -156,67 +155,73 @@ def _is_channel_vector(vector: Any, x: Tensor) -> bool:
 
 def _mul(tape: Tape, input: Any, other: Any, inplace: bool = False) -> Result:
     if _is_channel_vector(other, input) and not (inplace and other.dtype != input.dtype):
-        options = {"parameters": [other], "dtype": other.dtype, "inplace": inplace}
-        return tape.add(Kind.SCALE, [input], other, input, **options)
+        y = tape.add(Kind.SCALE, [input], other, input, [other], inplace)
+        y.dtype = other.dtype
+        return y
     return _arithmetic(tape, operator.mul, input, other, inplace)
 
 
 def _add(tape: Tape, input: Any, other: Any, inplace: bool = False) -> Result:
-    if (
-        _is_channel_vector(other, input)
-        and input.node.kind is Kind.SCALE
-        and other.dtype == input.dtype
-    ):
-        return tape.add(Kind.SHIFT, [input], other, input, parameters=[other], inplace=inplace)
+    if _is_channel_vector(other, input) and input.kind is Kind.SCALE and other.dtype == input.dtype:
+        return tape.add(Kind.SHIFT, [input], other, input, [other], inplace)
     return _arithmetic(tape, operator.add, input, other, inplace)
 
 
 def _arithmetic(
     tape: Tape, function: Callable[..., Tensor], first: Any, second: Any, inplace: bool
 ) -> Result:
-    if _is_image(first) and type(second) in (int, float):
-        return tape.add(Kind.OTHER, [first], lambda x: function(x, second), first, inplace=inplace)
+    if type(second) in (int, float) and _is_image(first):
+        return tape.add(Kind.OTHER, [first], lambda x: function(x, second), first, (), inplace)
     if not (
-        (type(first) is Pending or (type(second) is Pending and not inplace))
+        (type(first) is Node or (type(second) is Node and not inplace))
         and _is_dense(first)
         and _is_dense(second)
-        and first.dim() == second.dim()
+        and len(first.shape) == len(second.shape)
         and (first.dtype, first.device) == (second.dtype, second.device)
     ):
         return None
     if first.shape == second.shape and function is operator.add:
-        return tape.add(Kind.ADD, [first, second], None, first, inplace=inplace)
+        terms = [tape.node_of(first), tape.node_of(second)]
+        return tape.add(Kind.ADD, terms, None, terms[0], (), inplace)
     for full, other in ((first, second), (second, first))[: 1 if inplace else 2]:
         sizes = zip(other.shape, full.shape, strict=True)
         # The result has the first operand's layout, wherever that has one.
         sets_layout = full is first or first.shape[2:] == (1, 1)
         if _is_image(full) and sets_layout and all([m in (1, n) for m, n in sizes]):
-            return tape.add(Kind.OTHER, [first, second], function, full, inplace=inplace)
+            terms = [tape.node_of(first), tape.node_of(second)]
+            return tape.add(Kind.OTHER, terms, function, full, (), inplace)
     return None
 
 
 def _cat(tape: Tape, tensors: Sequence[Any], dim: int = 0) -> Result:
-    if not (type(dim) is int and dim in (1, -3) and tensors and all(map(_is_dense, tensors))):
+    if not (type(dim) is int and dim in (1, -3) and isinstance(tensors, (list, tuple)) and tensors):
         return None
+    values = nodes_for(tensors)
     # A dense block's first layer concatenates its one input, which may be real.
-    if len(tensors) > 1 and Pending not in map(type, tensors):
+    if not all(map(_is_dense, values)) or (len(values) > 1 and Node not in map(type, values)):
         return None
-    kinds = [(x.dim(), x.shape[0], x.shape[2:], x.dtype, x.device) for x in tensors]
-    if kinds.count(kinds[0]) < len(kinds):
+    kinds = [(x.shape[0], x.shape[2:], x.dtype, x.device) for x in values]
+    first = values[0]
+    if kinds.count(kinds[0]) < len(kinds) or len(first.shape) != 4:
         return None
-    first = tensors[0]
-    if first.dim() != 4 or first.dtype not in (torch.float32, coverage.conv_dtype(first)):
+    if first.dtype not in (torch.float32, coverage.conv_dtype(first)):
         return None
-    nodes = [tape.node_of(x) for x in tensors]
-    shape = (first.shape[0], sum([node.shape[1] for node in nodes]), *first.shape[2:])
-    is_channels_last = all([node.layout == _CHANNELS_LAST for node in nodes])
-    layout = _CHANNELS_LAST if is_channels_last else _CONTIGUOUS
-    return tape.add(Kind.CAT, nodes, None, first, shape=shape, layout=layout)
+    nodes = list(map(tape.node_of, values))
+    y = tape.add(Kind.CAT, nodes, None, nodes[0])
+    y.shape = (first.shape[0], sum([node.shape[1] for node in nodes]), *first.shape[2:])
+    y.layout = (
+        _CHANNELS_LAST if {node.layout for node in nodes} == {_CHANNELS_LAST} else _CONTIGUOUS
+    )
+    return y
+
+
+def nodes_for(values: Iterable[Any]) -> list[Any]:
+    return [x.node if type(x) is Pending else x for x in values]
 
 
 def _max_pool2d(
     tape: Tape,
-    input: Tensor,
+    input: Any,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
@@ -231,7 +236,7 @@ def _max_pool2d(
 
 def _avg_pool2d(
     tape: Tape,
-    input: Tensor,
+    input: Any,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
@@ -244,7 +249,7 @@ def _avg_pool2d(
     return _pool(tape, input, (kernel_size, stride or kernel_size, padding), ceil_mode, True)
 
 
-def _pool(tape: Tape, x: Tensor, sizes: tuple[Any, ...], ceil_mode: bool, average: bool) -> Result:
+def _pool(tape: Tape, x: Node, sizes: tuple[Any, ...], ceil_mode: bool, average: bool) -> Result:
     if not (_is_image(x) and _are_sizes(*sizes)):
         return None
     kernel, stride, padding = map(functional.as_pair, sizes)
@@ -253,45 +258,49 @@ def _pool(tape: Tape, x: Tensor, sizes: tuple[Any, ...], ceil_mode: bool, averag
         return None
     if ceil_mode and any((x.shape[2 + i] + 2 * padding[i] - kernel[i]) % stride[i] for i in (0, 1)):
         return None
-    shape = (*x.shape[:2], *window.output_size(x.shape[2], x.shape[3]))
-    return tape.add(
-        Kind.POOL, [x], (window, average), x, shape=shape, layout=tape.node_of(x).layout
-    )
-
-
-def _adaptive_avg_pool2d(tape: Tape, input: Tensor, output_size: Any) -> Result:
-    y = _mean(tape, input, (2, 3), True) if output_size in (1, (1, 1), [1, 1]) else None
-    if type(y) is Pending:
-        y.node.layout = tape.node_of(input).layout
+    y = tape.add(Kind.POOL, [x], (window, average), x)
+    y.shape, y.layout = (*x.shape[:2], *window.output_size(x.shape[2], x.shape[3])), x.layout
     return y
 
 
-def _mean(tape: Tape, input: Tensor, dim: Any = None, keepdim: bool = False) -> Result:
+def _adaptive_avg_pool2d(tape: Tape, input: Any, output_size: Any) -> Result:
+    y = _mean(tape, input, (2, 3), True) if output_size in (1, (1, 1), [1, 1]) else None
+    if y is not None:
+        y.layout = input.layout
+    return y
+
+
+def _mean(tape: Tape, input: Any, dim: Any = None, keepdim: bool = False) -> Result:
     if not (_is_image(input) and keepdim and dim in ((2, 3), [2, 3], (-2, -1), [-2, -1])):
         return None
-    call = functools.partial(F.adaptive_avg_pool2d, output_size=1)
-    return tape.add(Kind.OTHER, [input], call, input, shape=(*input.shape[:2], 1, 1))
+    y = tape.add(Kind.OTHER, [input], _global_pool, input)
+    y.shape, y.layout = (*input.shape[:2], 1, 1), _CONTIGUOUS
+    return y
+
+
+def _global_pool(x: Tensor) -> Tensor:
+    return F.adaptive_avg_pool2d(x, 1)
 
 
 def _dropout(
-    tape: Tape, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    tape: Tape, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Result:
-    if not (type(input) is Pending and 0 <= p <= 1):
+    if not (type(input) is Node and 0 <= p <= 1):
         return None
     if p == 0 or not training:
         return input
-    if input.node.kind is not Kind.CONV:  # only a dense block gains from a mask of its own
+    if input.kind is not Kind.CONV:  # only a dense block gains from a mask of its own
         return None
-    mask = dense_block.dropout_mask(input, input.shape, input.node.layout, p, inplace)
-    return tape.add(Kind.DROPOUT, [input], mask, input, inplace=inplace)
+    mask = dense_block.dropout_mask(input, input.shape, input.layout, p, inplace)
+    return tape.add(Kind.DROPOUT, [input], mask, input, (), inplace)
 
 
-def _to(tape: Tape, input: Tensor, dtype: Any) -> Result:
-    return input if type(input) is Pending and dtype is input.dtype else None
+def _to(tape: Tape, input: Any, dtype: Any) -> Result:
+    return input if type(input) is Node and dtype is input.dtype else None
 
 
-def _contiguous(tape: Tape, input: Tensor, memory_format: Any = _CONTIGUOUS) -> Result:
-    return input if type(input) is Pending and input.node.layout == memory_format else None
+def _contiguous(tape: Tape, input: Any, memory_format: Any = _CONTIGUOUS) -> Result:
+    return input if type(input) is Node and input.layout == memory_format else None
 
 
 def _in_place(rule: Callable[..., Result]) -> Callable[..., Result]:

@@ -1,6 +1,7 @@
 """Records calls while a fused module runs, and runs them when anything else could tell."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from .. import interception
 from . import matching
-from .graph import Pending
-from .recording import RULES
+from .graph import Node, Pending
+from .recording import RULES, nodes_for
 from .settings import Settings, state
 from .snapshot import Snapshot
 from .tape import Tape
@@ -41,13 +42,16 @@ class Scope(interception.Interceptor):
         if func in _QUERIES or torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         rule = RULES.get(func)
-        if rule is not None and self.records():
+        if rule is not None and state() == self.settings.state:
+            options = kwargs
+            if Pending in map(type, kwargs.values()):
+                options = dict(zip(kwargs, nodes_for(kwargs.values()), strict=True))
             try:
-                result = rule(self.tape, *args, **kwargs)
+                node = rule(self.tape, *nodes_for(args), **options)
             except TypeError:  # another of the function's signatures
-                result = None
-            if result is not None:
-                return result
+                node = None
+            if node is not None:
+                return node.stand_in()
         if self.tape.nodes:
             if func == _REQUIRES_GRAD and type(args[0]) is Pending:
                 return args[0].node.requires_grad
@@ -71,27 +75,47 @@ class Scope(interception.Interceptor):
     def flush(self) -> None:
         """Runs what has been recorded. This mode must be off."""
         nodes, self.tape = self.tape.nodes, Tape()
-        if nodes:
-            with contextlib.nullcontext() if self.records() else self.settings.restored():
+        if nodes and self.records():
+            matching.run(nodes, self.snapshot)
+        elif nodes:
+            with self.settings.restored():
                 matching.run(nodes, self.snapshot)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The function may give a node in place of a tensor."""
         try:
-            with self:
-                return function(*args, **kwargs)
+            torch._C._push_on_torch_function_stack(self)
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                torch._C._pop_torch_function_stack()
+            if type(result) is Pending and len(vars(result)) == 1:
+                result = result.node  # a stand-in that only the caller gets need not become real
+            if type(result) is Node and result.holder() is None:
+                result.holder = weakref.ref(self)
+            elif type(result) is Node:
+                result = result.stand_in()
         except KeyboardInterrupt:
             self.tape = Tape()
             raise
         finally:
             self.flush()  # after an error too: a hook may have kept an output and then raised
+        return result.deferred().x if type(result) is Node else result
 
 
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
+def paused() -> contextlib.AbstractContextManager[None]:
     """Runs what this thread has recorded, and records nothing in between."""
+    return _paused() if torch._C._len_torch_function_stack() else _UNCHANGED
+
+
+_UNCHANGED = contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
     modes: list[Any] = []
     if any(isinstance(mode, Scope) for mode in torch.overrides._get_current_function_mode_stack()):
         while not (modes and isinstance(modes[-1], Scope)):

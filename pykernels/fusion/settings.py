@@ -35,16 +35,16 @@ class Settings:
     """The state as it is now, and the way back to it."""
 
     def __init__(self) -> None:
-        self.state, self.autocast = state(), _autocast_dtypes()
+        self.state = state()
         self.stream = torch.cuda.current_stream() if torch.cuda._initialized else None
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        grad, inference, hooks = self.state[:3]
+        grad, inference, hooks, autocast = self.state[:4]
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(inference))
             stack.enter_context(torch.set_grad_enabled(grad))
-            for device, dtype in zip(_DEVICES, self.autocast, strict=True):
+            for device, dtype in zip(_DEVICES, autocast or (None, None), strict=True):
                 if dtype is not None or torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, dtype, dtype is not None))
             while (top := _autograd._top_saved_tensors_default_hooks(True)) not in (None, hooks):

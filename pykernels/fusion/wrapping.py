@@ -118,18 +118,22 @@ class _Call:
         if compiling.frame_callback() is not None:
             return call(module, *args, **kwargs)
         scope = interception.current()
+        has_shortcuts = len(args) == 1 and not (kwargs or journal.books)  # `explain` names callers
         if (
             self.records
             and isinstance(scope, Scope)
             and scope.snapshot is self.snapshot
             and scope.records()
         ):
-            if len(args) == 1 and not (kwargs or journal.books):  # `explain` names calling modules
-                return shortcuts.call(scope, module, *args)
+            if has_shortcuts:
+                return shortcuts.visible(shortcuts.call(scope, module, *args))
             return call(module, *args, **kwargs)
         with paused():
             if self.replayer and len(args) == 1 and not kwargs and module is self.module():
                 return self.replayer.call(call, module, *args)
             if not self.records or coverage.is_traced() or higher_order.is_transformed():
                 return call(module, *args, **kwargs)
-            return Scope(self.snapshot).call(call, module, *args, **kwargs)
+            scope = Scope(self.snapshot)
+            if has_shortcuts:
+                return scope.call(shortcuts.call, scope, module, *args)
+            return scope.call(call, module, *args, **kwargs)

@@ -14,9 +14,18 @@ from .. import deferred
 from ..specs import Norm, Statistics
 
 
+def tensors_of(module: Any, registered: dict[str, Any], first: str, second: str) -> tuple[Any, Any]:
+    """Two attributes. nn.Module takes ten times as long to find them in `registered`."""
+    if first in registered and second in registered:
+        return registered[first], registered[second]
+    return getattr(module, first), getattr(module, second)
+
+
 def norm_of(module: _BatchNorm) -> Norm:
     """What the module's flags, as they are now, mean for one call."""
-    mean, var, batches = module.running_mean, module.running_var, None
+    mean, var = tensors_of(module, module._buffers, "running_mean", "running_var")
+    weight, bias = tensors_of(module, module._parameters, "weight", "bias")
+    batches = None
     training = module.training or (mean is None and var is None)
     if module.training:
         if module.track_running_stats:
@@ -26,7 +35,7 @@ def norm_of(module: _BatchNorm) -> Norm:
     momentum = 0.0 if module.momentum is None and batches is None else module.momentum
     group = module._shared_with() if isinstance(module, SyncBatchNorm) else None
     statistics = Statistics(mean, var, batches, training, momentum, module.eps, group)
-    return Norm(module.weight, module.bias, statistics)
+    return Norm(weight, bias, statistics)
 
 
 class _OnOurKernels(_BatchNorm):

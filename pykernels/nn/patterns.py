@@ -16,8 +16,10 @@ from .. import coverage, deferred, reference
 from ..deferred import Deferred
 from ..functional import as_pair, conv_window
 from ..specs import Conv, Window
-from .batch_norm import BatchNorm1d, BatchNorm2d, SyncBatchNorm, norm_of
+from .batch_norm import BatchNorm1d, BatchNorm2d, SyncBatchNorm, norm_of, tensors_of
 from .folded import FoldedConv2d
+
+_NORMS = (BatchNorm2d, nn.BatchNorm2d, SyncBatchNorm)
 
 
 class Fusable(nn.Module):
@@ -61,12 +63,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def is_plain(module: nn.Module | None, *classes: type) -> bool:
-    return module is not None and type(module) in classes and is_unobserved(module)
+def is_plain(module: Any, *classes: type) -> bool:
+    return type(module) in classes and not (has_hooks(module) or coverage.is_recorded())
 
 
 def is_plain_norm(module: nn.Module | None) -> bool:
-    return is_plain(module, BatchNorm2d, nn.BatchNorm2d, SyncBatchNorm)
+    return is_plain(module, *_NORMS)
 
 
 def _is_fusable(module: nn.Module) -> bool:
@@ -83,9 +85,9 @@ def conv_of(module: Any) -> Conv | None:
 
 
 def _conv_with_padding(conv: Any, padding: Any) -> Conv | None:
-    weight = conv.weight
+    weight, bias = tensors_of(conv, conv._parameters, "weight", "bias")
     window = conv_window(weight, conv.stride, padding, conv.dilation, conv.groups)
-    return None if window is None else Conv(weight, conv.bias, window)
+    return None if window is None else Conv(weight, bias, window)
 
 
 def _flattened(modules: Iterable[nn.Module]) -> list[Any]:
@@ -138,15 +140,20 @@ def conv_bn(
     """relu(norm(conv(x)) + residual). See deferred.conv_bn for `may_widen`."""
     if relu is not None and not is_plain(relu, nn.ReLU):
         return Deferred(relu(conv_bn(x, conv, norm, None, residual).tensor()))
-    if is_plain(norm, nn.Identity):
+    if type(norm) is nn.Identity and is_unobserved(norm):
         norm = None
-    if is_unobserved(conv) and (norm is None or is_plain_norm(norm)) and x.x.dim() == 4:
-        spec = conv_of(conv)
-        if type(conv) is nn.Conv2d and conv.padding_mode != "zeros":
-            spec = _conv_with_padding(conv, 0)
-            x = Deferred(
-                F.pad(x.tensor(), conv._reversed_padding_repeated_twice, conv.padding_mode)
-            )
+    is_plain_pair = is_unobserved(conv) and (
+        norm is None or (type(norm) in _NORMS and not has_hooks(norm))
+    )
+    if is_plain_pair and x.x.dim() == 4:
+        spec = None
+        if type(conv) is FoldedConv2d:
+            spec = conv.spec()
+        elif type(conv) is nn.Conv2d and conv.padding_mode == "zeros":
+            spec = _conv_with_padding(conv, conv.padding)
+        elif type(conv) is nn.Conv2d and (spec := _conv_with_padding(conv, 0)):
+            padding = conv._reversed_padding_repeated_twice
+            x = Deferred(F.pad(x.tensor(), padding, conv.padding_mode))
         if spec is not None:
             norm = None if norm is None else norm_of(norm)
             return deferred.conv_bn(x, spec, norm, relu is not None, residual, may_widen)
@@ -183,9 +190,9 @@ def linear_bn(
         return relu(linear_bn(x, linear, norm, None, residual))
     if not (
         is_plain(linear, nn.Linear)
-        and is_plain(norm, BatchNorm1d, nn.BatchNorm1d, SyncBatchNorm)
         and coverage.covers_input(x)
         and coverage.covers_linear(linear.weight, linear.bias, x)
+        and is_plain(norm, BatchNorm1d, nn.BatchNorm1d, SyncBatchNorm)
         and (residual is None or residual.dim() == 2)
     ):
         return _norm(linear(x), norm, relu is not None, residual)
@@ -194,7 +201,7 @@ def linear_bn(
 
 
 def _norm(z: Tensor, norm: Any, relu: bool, residual: Tensor | None) -> Tensor:
-    if not (is_plain_norm(norm) or is_plain(norm, BatchNorm1d, nn.BatchNorm1d)):
+    if not is_plain(norm, *_NORMS, BatchNorm1d, nn.BatchNorm1d):
         return reference.activate(z if norm is None else norm(z), residual, relu)
     norm._check_input_dim(z)
     return deferred.batch_norm(z, norm_of(norm), relu, residual)

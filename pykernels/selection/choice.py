@@ -65,7 +65,7 @@ def forget() -> None:
 
 
 def applies(x: Tensor) -> bool:
-    return x.device.type in TIMERS
+    return ("cuda" if x.is_cuda else "cpu") in TIMERS
 
 
 def plan_for(call: Call, unrounded: bool) -> int:
