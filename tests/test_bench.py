@@ -74,7 +74,7 @@ def test_command_gives_a_table_json_and_a_chart(bench, tmp_path, capsys):
         (["--precision", "tf32"], "tf32 on cuda"),
         (["--out", "chart.png"], "must name a .json file"),
         (["--out", "/dev/null/results.json"], "cannot write"),
-        (["--show", "absent.json"], "cannot read results from absent.json"),
+        (["--show", "absent.json"], "cannot read results.*absent.json"),
         (["--show", __file__], "cannot read results"),
         (["--chart", "chart.txt"], "must name a .png"),
         (["--peer", "cudnn-relu"], "no peer on cpu"),
@@ -116,6 +116,17 @@ def test_saved_results_are_shown_with_their_text_as_it_is(bench, tmp_path, capsy
     assert "[/b] $x^{$ :smile:, bf16 3 2 1 8 5 2.50x 5.00x 25%" in output
     assert "FAILED other, bf16, pykernels: out of memory" in output
     assert (tmp_path / "saved.png").exists()
+
+
+def test_saved_results_are_checked_and_cannot_steer_the_terminal(bench, tmp_path, capsys):
+    figure = Figure("\x1b[2J", "ms", {OURS: 1.0, "\x1b[31m": 2.0})
+    Results("\x1b[0m", [figure]).save(tmp_path / "saved.json")
+    bench("--show", "saved.json")
+    output = capsys.readouterr().out
+    assert "\x1b" not in output and "\\x1b[2J" in output
+    Results("CPU", [replace(figure, megabytes={OURS: "n/a"})]).save(tmp_path / "saved.json")
+    with pytest.raises(SystemExit, match="'n/a' in place of a number"):
+        bench("--show", "saved.json")
 
 
 def test_runs_add_up_in_one_file_and_files_in_one_table(bench, monkeypatch, tmp_path, capsys):

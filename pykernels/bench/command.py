@@ -9,14 +9,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .. import backends, models
+from .. import backends
+from ..models import MODELS
+from ..models.inputs import InputError
 from . import cases, roofline, shapes, worker
 from .cases import MODEL_PARTS, PARTS, Case, Effort
 from .figure import Figure, Results
 from .peers import PEERS
 from .setting import DTYPES, LIMITS, PRECISIONS, Setting, describe, gpu_problem
 
-MODELS = [name for name in models.__all__ if name.startswith(("resnet", "densenet"))]
 BATCHES: dict[str, dict[str, tuple[int, ...]]] = {
     "cuda": dict.fromkeys(PARTS, (256,)) | dict.fromkeys(("training", "inference"), (256, 32, 1)),
     "cpu": dict.fromkeys(PARTS, (16,)) | {"inference": (16, 1)},
@@ -113,8 +114,8 @@ def run(options: argparse.Namespace) -> None:
 def _load(path: Path, hardware: str | None = None) -> Results:
     try:
         return Results.load(path, hardware)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        sys.exit(f"pykernels bench: cannot read results from {path}: {error!r}")
+    except (OSError, InputError) as error:
+        sys.exit(f"pykernels bench: cannot read results: {error}")
 
 
 def _require(*packages: str, extra: str = "bench") -> None:

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..models.inputs import InputError, json_file, printable
+
 OURS = "pykernels"
 OURS_IN_GRAPH = "pykernels in graph"
 OURS_ALONE = "our kernels alone in graph"  # selection leaves out cuDNN
@@ -67,6 +69,22 @@ class Figure:
         finite = {name: value for name, value in derived.items() if math.isfinite(value)}
         return asdict(self) | {"derived": finite}
 
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Figure":
+        """Files travel between machines, so their text is made safe to print."""
+        figure = Figure(**{name: _printable(x) for name, x in saved.items() if name != "derived"})
+        optional = [x for x in (figure.roofline, figure.library_share) if x is not None]
+        for number in [*figure.values.values(), *figure.megabytes.values(), *optional]:
+            if not isinstance(number, int | float):
+                raise InputError(f"{figure.label} has {number!r} in place of a number")
+        return figure
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {printable(key): _printable(inner) for key, inner in value.items()}
+    return printable(value) if isinstance(value, str) else value
+
 
 def least_of_peers(costs: dict[str, float]) -> float:
     peers = costs.keys() - {OURS, OURS_IN_GRAPH, OURS_ALONE, OURS_ONE_THREAD}
@@ -102,9 +120,8 @@ class Results:
     @staticmethod
     def load(path: Path, hardware: str | None = None) -> "Results":
         """Refuses those of other hardware, if that is given."""
-        saved = json.loads(path.read_bytes())
-        if hardware not in (None, saved["hardware"]):
-            raise ValueError(f"they are from {saved['hardware']}, not from {hardware}")
-        for figure in saved["figures"]:
-            del figure["derived"]
-        return Results(saved["hardware"], [Figure(**figure) for figure in saved["figures"]])
+        with json_file(path) as saved:
+            found = printable(saved["hardware"])
+            if hardware not in (None, found):
+                raise InputError(f"they are from {found}, not from {hardware}")
+            return Results(found, [Figure.from_json(fields) for fields in saved["figures"]])

@@ -1,10 +1,14 @@
 """What the readers of users' files share."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+# Control characters, bytes that were not UTF-8, and marks that reorder the text after them.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -41,3 +45,8 @@ def some(items: Sequence[object], most: int = 3, separator: str = ", ") -> str:
     """The first few, and how many more there are."""
     rest = [f"and {len(items) - most} more"] if len(items) > most else []
     return separator.join([*map(str, items[:most]), *rest])
+
+
+def printable(text: object) -> str:
+    """One line that a terminal shows and does not act on."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from .text import printable
+from ..models.inputs import printable
 
 _FONT = "DejaVu Sans"  # comes with matplotlib
 _MOST_NAMES, _MOST_COUNTS = 60, 25  # classes, beyond which the text would not fit

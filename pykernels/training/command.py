@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from .. import training
-from ..models.inputs import InputError
+from ..models.inputs import InputError, printable
 from .options import Options, flag
-from .text import printable
 
 _INTERRUPTED = 130  # what a shell reports after Ctrl-C
 

@@ -16,9 +16,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..models import Preprocessing, images
-from ..models.inputs import InputError, some
+from ..models.inputs import InputError, printable, some
 from .machine import Machine
-from .text import printable
 
 CACHE_BYTES = 2 << 30  # for all the processes of one machine
 _SMALLEST_AREA, _WIDEST_ASPECT = 0.5, 4 / 3  # of a random crop

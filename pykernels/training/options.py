@@ -3,23 +3,14 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
-from .. import models
-from ..models import checkpoints
+from ..models import MODELS, checkpoints
 from ..models.inputs import InputError
 from ..models.preprocessing import LARGEST_SIDE
 from .modes import DEFAULT_LAYERS, MODES
 
-MODELS: dict[str, Callable[..., nn.Module]] = {
-    name: getattr(models, name)
-    for name in models.__all__
-    if name.startswith(("resnet", "densenet"))
-}
 # A resumed run may be given other values for these.
 _CHANGEABLE = ("epochs", "device", "precision")
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..models import Preprocessing
-from ..models.inputs import InputError, some
+from ..models import MODELS, Preprocessing
+from ..models.inputs import InputError, printable, some
 from ..models.weights import Source, Weights
 from . import charts, folders, store
 from .folders import Dataset
@@ -20,9 +20,8 @@ from .loading import CACHE_BYTES, Loader
 from .loop import Trainer, steps_in
 from .machine import Machine, joined, local_processes
 from .modes import DEFAULT_LAYERS, adapt
-from .options import MODELS, Options
+from .options import Options
 from .store import Checkpoint, Record, RunFolder
-from .text import printable
 
 LEARNING_RATES = {"all": 2e-3, "last": 2e-3, "head": 5e-3}
 SCRATCH_LEARNING_RATE = 1e-3

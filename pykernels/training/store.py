@@ -17,13 +17,13 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from ..models import Preprocessing
+from ..models import MODELS, Preprocessing
 from ..models.checkpoints import State, read_safetensors
 from ..models.inputs import InputError, json_file, some
 from ..models.weights import PREPROCESSING_KEY
 from .folders import RUN_CHARTS, RUN_MARKERS, Dataset, Sample
 from .modes import adapt
-from .options import MODELS, Options
+from .options import Options
 
 FORMAT_VERSION = 1
 

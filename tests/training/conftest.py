@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from pykernels import cli
+from pykernels.models import MODELS
 from pykernels.training import charts
-from pykernels.training.options import MODELS
 from tests.training import small
 
 

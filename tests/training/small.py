@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from pykernels import cli, models
-from pykernels.training.options import MODELS
+from pykernels.models import MODELS
 
 COLORS = {"blue": (30, 40, 220), "green": (30, 220, 40), "red": (220, 40, 30)}
 QUICK = {"image_size": 32, "epochs": 1, "device": "cpu"}

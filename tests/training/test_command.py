@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from pykernels import models, training
+from pykernels.models import MODELS
 from pykernels.training import Classifier, InputError, charts, train
 from pykernels.training.loop import schedule, steps_in
 from pykernels.training.machine import Machine
-from pykernels.training.options import MODELS
 from tests.training.small import COLORS, QUICK, flags, photo, photos
 
 

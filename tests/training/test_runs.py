@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from pykernels import models
+from pykernels.models import MODELS
 from pykernels.training import Classifier, InputError, train
-from pykernels.training.options import MODELS
 from pykernels.training.store import RunFolder
 from tests.training.small import QUICK, flags, photo, start
 
