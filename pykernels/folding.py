@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import weakref
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -54,13 +53,7 @@ def fold(model: Model) -> Model:
     return folded
 
 
-class _StayInEval:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = weakref.ref(module)  # a cycle would keep a deleted model's memory
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _StayInEval, (self.module(),)
-
+class _StayInEval(wrapping.Method):
     def __call__(self, mode: bool = True) -> Any:
         if mode:
             raise RuntimeError(_REFUSAL)

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "ops/backends.h"
+#include "ops/program.h"
 
 namespace pykernels::ops {
 namespace {
@@ -41,7 +42,8 @@ std::optional<int64_t> stride_in_layout(const Argument& tensor, bool planar) {
   return stride.value_or(expected);
 }
 
-// Fresh outputs cost more in page faults than in arithmetic. Huge pages cut the faults 512-fold.
+}  // namespace
+
 void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -51,8 +53,6 @@ void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
-
-}  // namespace
 
 DType dtype_of(const char* name, const Argument& tensor) {
   const ScalarType type = tensor.scalar_type();
@@ -182,6 +182,8 @@ void Call::run(const Task& task) {
     device = device_.index();
     guard.emplace(device);
     stream = current_cuda_stream(device);
+  } else {
+    offer_for_capture(task, buffers);
   }
   backend(task, *this);
 }

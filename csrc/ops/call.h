@@ -83,6 +83,9 @@ class Call final : public Context {
 
 DType dtype_of(const char* name, const Argument& tensor);
 
+// Fresh outputs cost more in page faults than in arithmetic. Huge pages cut the faults 512-fold.
+void prefer_huge_pages(const void* data, size_t bytes);
+
 // Registers one list of implementations for both devices.
 #define PYKERNELS_IMPLEMENT(implement)                           \
   STABLE_TORCH_LIBRARY_IMPL(pykernels, CPU, m) { implement(m); } \

@@ -111,7 +111,10 @@ class Node:
                 y = y.to(self.dtype)
             if self.layout == _CHANNELS_LAST and y.is_contiguous():
                 y = _with_channels_last_strides(y)
-            self.value = Deferred(holder.become(y) if type(holder) is Pending else y)
+            self.hand_over(y, holder)
+
+    def hand_over(self, y: Tensor, holder: object) -> None:
+        self.value = Deferred(holder.become(y) if type(holder) is Pending else y)
 
 
 def _with_channels_last_strides(y: Tensor) -> Tensor:

@@ -1,177 +1,118 @@
-"""Runs a folded model on the CPU from a tape of its ops, since at batch 1 deciding what to fuse
-takes as long as the kernels do.
+"""Runs a folded model on the CPU as one program, without its Python.
 
-That is right only for a model whose Python we know. Its ops then follow from its modules'
-attributes, the input's form and autocast, all of which are compared at each call.
+That is right only if the Python is ours or torch.nn's, or has been found to be pure. Its ops then
+follow from its modules, the inputs' form and a few other names, all compared at each call.
 """
 
-import itertools
+import functools
 import operator
+import sys
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import backends, coverage, journal
-from ..nn.folded import FoldedConv2d, holders
-from ..nn.patterns import is_unobserved
+from .. import _C, coverage
+from ..nn.folded import holders
+from ..nn.patterns import has_hooks
+from . import purity
+from .capture import Programs, may_replay
 
-_MOST_FORMS = 16
-_RUNNING_AFFINE = torch.ops.pykernels.running_affine.default
-_KNOWN_SOURCES = ("pykernels.", "torch.nn.modules.")
-
-
-class _Step(NamedTuple):
-    op: Callable[..., Any]
-    arguments: list[Any]
-    options: dict[str, Any]
-    reads: list[tuple[int, int]]  # the position of an argument, and its value
-    makes: int
-    frees: list[int]
-
-
-class _Tape(NamedTuple):
-    """Values are numbered, and the input is 0."""
-
-    steps: list[_Step]
-    result: int
-
-    def play(self, x: Tensor) -> Tensor:
-        values = {0: x}
-        for op, arguments, options, reads, makes, frees in self.steps:
-            arguments = arguments.copy()
-            for position, value in reads:
-                arguments[position] = values[value]
-            values[makes] = op(*arguments, **options)
-            for value in frees:
-                del values[value]
-        return values[self.result]
-
-
-class _Recorder(TorchDispatchMode):
-    def __init__(self, x: Tensor, constants: list[Tensor]) -> None:
-        super().__init__()
-        self.constants = {id(tensor): tensor for tensor in constants}
-        self.makers: Any = WeakIdKeyDictionary({x: 0})
-        self.steps: dict[int, _Step] = {}
-        self.numbers = itertools.count(1)
-        self.is_complete = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is _RUNNING_AFFINE and all([id(x) in self.constants for x in _tensors(args[:-1])]):
-            self.constants[id(args[-1])] = args[-1]  # the table is part of the snapshot
-            self.steps.pop(self.makers.pop(args[-1], None), None)
-            return result
-        step = _Step(func, list(args), kwargs or {}, [], next(self.numbers), [])
-        for position, argument in enumerate(args):
-            if isinstance(argument, Tensor) and argument in self.makers:
-                step.reads.append((position, self.makers[argument]))
-                step.arguments[position] = None
-        others = _tensors((step.arguments, step.options))
-        self.is_complete &= all([id(x) in self.constants for x in others])
-        self.is_complete &= result is None or isinstance(result, Tensor)
-        if self.is_complete:
-            self.steps[step.makes] = step
-            if result is not None:
-                self.makers[result] = step.makes
-        return result
-
-    def tape(self, result: Any) -> _Tape | None:
-        if not (self.is_complete and isinstance(result, Tensor) and result in self.makers):
-            return None
-        steps = list(self.steps.values())
-        last_readers = self.steps | {value: step for step in steps for _, value in step.reads}
-        last_readers.pop(self.makers[result], None)
-        for value, step in last_readers.items():
-            step.frees.append(value)
-        return _Tape(steps, self.makers[result])
+_LONGEST_REST = 255  # calls
 
 
 class _State:
-    """All that a model's Python can depend on, and the tapes that were made from it."""
+    """All that a model's Python can depend on, and the programs that were made from it."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, on_deletion: Callable[[], None]) -> None:
+        # The model's attributes refer to this, so it has to let go of them when the model ends.
+        self.model: Any = weakref.ref(model, lambda _: on_deletion())
         modules = list(model.modules())
-        self.is_known = all(
-            [type(x).__module__.startswith(_KNOWN_SOURCES) and is_unobserved(x) for x in modules]
-        ) and not any([x.training for x in modules])
-        self.hooks = [hooks for x in modules for hooks in (x._forward_hooks, x._forward_pre_hooks)]
-        tables = [table for x in modules for table in (vars(x), x._parameters, x._buffers) if table]
-        containers = (nn.Sequential, nn.ModuleDict)
-        tables += [x._modules for x in modules if x._modules or isinstance(x, containers)]
-        self.views = [*[table.values() for table in tables], [object()]]  # marks the end
-        self.parameters = list(model.parameters())
-        norms = [x for x in modules if isinstance(x, _BatchNorm)]
-        self.tracked = [x for x in _constants(nn.ModuleList(norms)) if not x.is_inference()]
-        self.contents, self.versions = list(itertools.chain(*self.views)), self._versions()
-        self.tapes: dict[tuple[Any, ...], _Tape | None] = {}
-        self.seen: tuple[Any, ...] = ()
+        self.parts, self.has_held = modules[1:], False
+        self.bindings: list[purity.Binding] = []
 
-    def _versions(self) -> list[int]:
-        return list(map(operator.attrgetter("_version"), self.tracked))
+        tables = [table for x in modules for table in (vars(x), x._parameters, x._buffers)]
+        values = [value for table in tables for value in table.values()]
+        self.tensors = [x for x in values if isinstance(x, Tensor)]
+        self.lists = [x for x in values if type(x) is list]
+        self.is_plain = all(map(coverage.is_plain, self.tensors)) and not any(
+            [x.training or has_hooks(x) for x in modules]
+        )
+        if not self.is_plain:
+            self.tensors = []
+        self.programs = Programs(self.tensors)
+        self.versioned = [x for x in self.tensors if not x.is_inference()]
+        self.stamps = self._stamps()
+
+        self.holders: list[Any] = [*tables, *self.lists, *purity.classes_of(modules)]
+        for module in modules:
+            self.holders += module._modules, module._forward_hooks, module._forward_pre_hooks
+        addresses = list(map(id, modules))
+        for x in self.tensors:
+            addresses += id(x), x._cdata, x._cdata + 128, x.untyped_storage()._cdata
+        self.contents = _C.contents_of(self.holders, addresses)
+
+    def _stamps(self) -> tuple[Any, ...]:
+        return (
+            type(self.model()),
+            list(map(type, self.parts)),
+            list(map(Tensor.data_ptr, self.tensors)),
+            list(map(operator.attrgetter("_version"), self.versioned)),
+        )
 
     def holds(self) -> bool:
-        contents = itertools.chain(*self.views)
-        return all(map(operator.is_, contents, self.contents)) and self._versions() == self.versions
+        return (
+            _C.still_hold(self.holders, *self.contents)
+            and self._stamps() == self.stamps
+            and all([look_up() is value for look_up, value in self.bindings])
+        )
+
+    def suits(self, inputs: list[Tensor]) -> bool:
+        needs_grad = operator.attrgetter("requires_grad")
+        return (
+            self.is_plain
+            and sys.gettrace() is None  # a debugger has to see the lines
+            and not (torch.is_grad_enabled() and any(map(needs_grad, inputs + self.tensors)))
+        )
+
+    def vet(self, forward: Callable[[], Any]) -> tuple[Any, bool]:
+        """Calls it, and says whether a program may stand for that call."""
+        with purity.lines_that_run() as ran:
+            result = forward()
+        modules = [self.model(), *self.parts]
+        bindings = purity.bindings_if_pure(modules, self.tensors, self.lists, ran)
+        self.bindings = self.bindings + (bindings or [])
+        return result, bindings is not None and self.holds()
 
 
 class Replayer:
     def __init__(self) -> None:
         self._state: _State | None = None
+        self._rest = self._last_rest = 0
         holders.add(self)
 
     def forget(self) -> None:
         self._state = None
 
-    def call(self, forward: Callable[..., Any], model: Any, x: Any) -> Any:
-        """forward(model, x). The second of two calls in a row on one form of input is recorded."""
+    def call(self, forward: Callable[..., Any], model: nn.Module, inputs: list[Any]) -> Any:
+        """forward(model, *inputs)"""
+        state = self._current(model) if may_replay(inputs) and not has_hooks(model) else None
+        if state is None or not state.suits(inputs):
+            return forward(model, *inputs)
+        call = functools.partial(forward, model, *inputs)
+        return state.programs.call(call, inputs, vet=state.vet)
+
+    def _current(self, model: nn.Module) -> _State | None:
+        """A model that changes at every call is looked at less and less often."""
         state = self._state
-        if state is not None and not state.holds():
-            state = self._state = None
-        if not _may_replay(model, x):
-            return forward(model, x)
-        state = self._state = state or _State(model)
-        is_differentiated = torch.is_grad_enabled() and any(
-            map(operator.attrgetter("requires_grad"), [x, *state.parameters])
-        )
-        if is_differentiated or not state.is_known or any(state.hooks):
-            return forward(model, x)
-
-        form = (x.shape, x.stride(), x.dtype, coverage.conv_dtype(x), backends.instruction_set())
-        if tape := state.tapes.get(form):
-            with torch._C._DisableAutocast():  # the tape has its casts
-                return tape.play(x)
-        is_repeated, state.seen = state.seen == form, form
-        if not is_repeated or form in state.tapes or len(state.tapes) >= _MOST_FORMS:
-            return forward(model, x)
-        with _Recorder(x, _constants(model)) as recorder:
-            result = forward(model, x)
-        state.tapes[form] = recorder.tape(result)
-        return result
-
-
-def _may_replay(model: nn.Module, x: Any) -> bool:
-    return (
-        type(x) is Tensor
-        and x.is_cpu
-        and coverage.covers_input(x)
-        and is_unobserved(model)
-        and not journal.books
-        and not torch._C._len_torch_function_stack()
-        and not torch._C._len_torch_dispatch_stack()
-    )
-
-
-def _constants(model: nn.Module) -> list[Tensor]:
-    prepared = [x._prepared for x in model.modules() if isinstance(x, FoldedConv2d)]
-    return [*model.parameters(), *model.buffers(), *_tensors(prepared)]
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+        if state is not None and state.holds():
+            state.has_held = True
+            return state
+        if state is not None:
+            rest = 0 if state.has_held else min(2 * self._last_rest + 1, _LONGEST_REST)
+            self._rest = self._last_rest = rest
+        self._rest -= 1
+        state = self._state = _State(model, self.forget) if self._rest < 0 else None
+        return state

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import interception
-from . import matching
+from . import graph_replay, matching
 from .graph import Node, Pending
 from .recording import RULES, nodes_for
 from .settings import Settings, state
@@ -75,11 +75,12 @@ class Scope(interception.Interceptor):
     def flush(self) -> None:
         """Runs what has been recorded. This mode must be off."""
         nodes, self.tape = self.tape.nodes, Tape()
+        run: Any = matching.run if self.snapshot is None else graph_replay.run
         if nodes and self.records():
-            matching.run(nodes, self.snapshot)
+            run(nodes, self.snapshot)
         elif nodes:
             with self.settings.restored():
-                matching.run(nodes, self.snapshot)
+                run(nodes, self.snapshot)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The function may give a node in place of a tensor."""

@@ -1,5 +1,6 @@
-"""The folded convolutions of a model that `fold` has copied, made as each is first called."""
+"""What is derived from the weights of a model that `fold` has copied, as it is first needed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..nn.folded import FoldedConv2d
 from ..specs import Conv, Norm
+from .capture import Programs
 
 
 class Snapshot:
     def __init__(self) -> None:
         self._sites = WeakIdKeyDictionary()  # by weight, and then by the rest of the call
+        self._programs = WeakIdKeyDictionary()  # by first constant, and then by their number
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, ()
@@ -29,10 +32,10 @@ class Snapshot:
             tensors += [norm.weight, norm.bias, *norm.statistics[:2]]
         sites = self._sites.setdefault(conv.weight, {})
         key = (conv.window, norm and (id(norm.weight), norm.statistics.eps))
-        # `.to()` and `load_state_dict` change a parameter and keep the object.
-        stamp = [(x.data_ptr(), x.is_inference() or x._version) for x in tensors if x is not None]
-        known = sites.get(key)
+        stamp, known = _stamp(tensors), sites.get(key)
         if known is None or known[0] != stamp:
+            if known is not None:
+                self._programs = WeakIdKeyDictionary()  # they hold the old weights
             with torch.inference_mode(False), torch.no_grad():
                 known = (
                     stamp,
@@ -42,6 +45,20 @@ class Snapshot:
             if not (conv.weight.is_cuda and torch.cuda.is_current_stream_capturing()):
                 sites[key] = known
         return known[2].spec(), None
+
+    def programs(self, constants: list[torch.Tensor]) -> Programs:
+        """Those that were made while these tensors were as they are now."""
+        sites, stamp = self._programs.setdefault(constants[0], {}), _stamp(constants)
+        known = sites.get(len(constants))
+        if known is None or known[0] != stamp:
+            known = sites[len(constants)] = stamp, Programs(constants)
+        programs: Programs = known[1]
+        return programs
+
+
+def _stamp(tensors: Sequence[torch.Tensor | None]) -> list[tuple[int, int]]:
+    """`.to()` and `load_state_dict` change a parameter and keep the object."""
+    return [(x.data_ptr(), x.is_inference() or x._version) for x in tensors if x is not None]
 
 
 def _are_kept(*tensors: torch.Tensor | None) -> bool:

@@ -91,17 +91,25 @@ def _runs_by_itself(module: nn.Module) -> bool:
     )
 
 
-class _Call:
+class Method:
+    """An attribute that stands in for one of its module's methods, and is copied with it."""
+
+    def __init__(self, module: nn.Module, *arguments: Any) -> None:
+        self.module = weakref.ref(module)  # a cycle would keep a deleted model's memory
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module(), *self._arguments)
+
+
+class _Call(Method):
     """Calls a module, hooks and all, inside a scope."""
 
     def __init__(self, module: nn.Module, snapshot: Snapshot | None, records: bool) -> None:
-        self.module = weakref.ref(module)  # a cycle would keep a deleted model's memory
+        super().__init__(module, snapshot, records)
         self.snapshot, self.records = snapshot, records
-        self.replayer = None if records or snapshot is None else Replayer()
+        self.replayer = None if snapshot is None else Replayer()
         escapes.watch()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Call, (self.module(), self.snapshot, self.records)
 
     @compiling.begin_no_graph_in
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -118,22 +126,29 @@ class _Call:
         if compiling.frame_callback() is not None:
             return call(module, *args, **kwargs)
         scope = interception.current()
-        has_shortcuts = len(args) == 1 and not (kwargs or journal.books)  # `explain` names callers
         if (
             self.records
             and isinstance(scope, Scope)
             and scope.snapshot is self.snapshot
             and scope.records()
         ):
-            if has_shortcuts:
+            if _has_shortcuts(args, kwargs):
                 return shortcuts.visible(shortcuts.call(scope, module, *args))
             return call(module, *args, **kwargs)
         with paused():
-            if self.replayer and len(args) == 1 and not kwargs and module is self.module():
-                return self.replayer.call(call, module, *args)
-            if not self.records or coverage.is_traced() or higher_order.is_transformed():
-                return call(module, *args, **kwargs)
-            scope = Scope(self.snapshot)
-            if has_shortcuts:
-                return scope.call(shortcuts.call, scope, module, *args)
-            return scope.call(call, module, *args, **kwargs)
+            if self.replayer and not kwargs and module is not None and module is self.module():
+                return self.replayer.call(self._run, module, list(args))
+            return self._run(module, *args, **kwargs)
+
+    def _run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = type(module)._call_impl
+        if not self.records or coverage.is_traced() or higher_order.is_transformed():
+            return call(module, *args, **kwargs)
+        scope = Scope(self.snapshot)
+        if _has_shortcuts(args, kwargs):
+            return scope.call(shortcuts.call, scope, module, *args)
+        return scope.call(call, module, *args, **kwargs)
+
+
+def _has_shortcuts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 1 and not (kwargs or journal.books)  # `explain` names callers
