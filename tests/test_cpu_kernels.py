@@ -118,6 +118,11 @@ def test_both_gradients_are_right_in_one_pass(backend, threads, dtype):
     check_conv_grad(backend, (5, 112, 128, 21, 21, Window((1, 1))), dtype, "accumulate", "sliced")
 
 
+def test_one_pass_is_right_when_it_cuts_a_single_block_in_two(backend, threads):
+    threads(1)
+    check_conv_grad(backend, (2, 16, 656, 4, 21, Window((1, 1))), torch.bfloat16, "relu")
+
+
 def test_a_matrix_unit_gets_the_16_bit_convolutions(backend, monkeypatch):
     monkeypatch.setattr(backends, "_MATRIX_DTYPES", (torch.bfloat16,))
     x = torch.randn(4, 32, 9, 9)

@@ -95,11 +95,12 @@ void run(const ConvGradTask& task, Context& context) {
   bool is_shared = false;
   if (task.weight_grad) {
     auto [problem, plan] = weight_grad_of(task.shape, task.weight_grad, machine);
+    // This changes the plan, so it comes before any memory is laid out.
+    is_shared = task.input_grad && share_a_pass(problem, plan, data_plan, machine);
     const WeightGrad result(context, problem, plan);
     const Correlation weights = problem.transposed
                                     ? Correlation{problem, plan, gradient, input, result}
                                     : Correlation{problem, plan, input, gradient, result};
-    is_shared = task.input_grad && share_a_pass(problem, plan, data_plan, machine);
     is_shared ? run_direct(weights, data, context) : run_planned(weights, context);
     result.finish(context);
   }
