@@ -185,4 +185,7 @@ def test_random_program_is_unchanged(hardware, seed):
 def test_random_program_folds(seed):
     model, x = trained(Program(seed)).eval(), batches(seed // 2)[0]
     expected = without_grad(joined, twin(model), x)
-    torch.testing.assert_close(joined(pykernels.fold(model), x), expected, rtol=1e-4, atol=1e-4)
+    folded = pykernels.fold(model)
+    first, *later = [joined(folded, x) for _ in range(4)]  # the last is replayed
+    torch.testing.assert_close(first, expected, rtol=1e-4, atol=1e-4)
+    assert all(torch.equal(y, first) for y in later)

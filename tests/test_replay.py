@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pykernels import deferred, fold
+from pykernels.fusion.program import TorchStep
 from pykernels.fusion.scope import Scope
 from tests.stock import small_densenet, small_resnet
 
@@ -139,6 +140,16 @@ def test_threads_share_a_program(make):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(folded, inputs))
     torch.testing.assert_close(results, [folded(x) for x in inputs])
+
+
+def test_a_resnet_leaves_only_its_classifier_to_pytorch(monkeypatch):
+    x, ops = torch.randn(1, 3, 32, 32), []
+    folded, run = warmed_up(small_resnet, x), TorchStep.run
+    monkeypatch.setattr(
+        TorchStep, "run", lambda step, *rest: ops.append(step.op) or run(step, *rest)
+    )
+    folded(x)
+    assert ops == [torch.ops.aten.addmm.default]
 
 
 def test_pure_python_is_not_run_again(monkeypatch):

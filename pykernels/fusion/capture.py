@@ -4,6 +4,7 @@ The function's ops must follow from that form, and from tensors that are made be
 and that stay as they are. Ops are followed by their memory, so views leave no step behind.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from .program import Geometry, Memory, NativeStep, Program, TorchStep, View
 
 _MOST_FORMS = 16
 _RUNNING_AFFINE = torch.ops.pykernels.running_affine.default
-_EMPTY = ("aten::empty", "aten::empty_like", "aten::new_empty", "aten::empty_strided")
+_EMPTY = re.compile(r"aten::(new_)?empty(_like|_strided)?")
 _UNREPEATABLE = ("aten::lift_fresh", "aten::resize_", "aten::resize_as_", "aten::set_")
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -106,7 +107,7 @@ class _Recorder(TorchDispatchMode):
         tensors = _tensors(args)
         if was_complete and not _tensors(options) and self.can_repeat(func, args, results):
             self.is_complete = True
-            if func._schema.name in _EMPTY:
+            if _EMPTY.fullmatch(func._schema.name):
                 self.add_memory(results[0], is_blank=True)
             elif func is _RUNNING_AFFINE and all(map(self.is_constant, tensors[:-1])):
                 del self.places[tensors[-1].untyped_storage()]  # the table is part of the snapshot
