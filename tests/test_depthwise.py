@@ -4,19 +4,23 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import pykernels
 from pykernels import ops
 from pykernels.nn import ConvBNReLU2d
 from pykernels.nn.patterns import Chain
-from pykernels.specs import Operand, Window
-from tests.accuracy import DTYPES
+from pykernels.specs import Gate, Gradient, Operand, Window
+from tests.accuracy import DTYPES, assert_within, rounding_bound
 from tests.fused import stock_kernels
 from tests.stock import Trio, check, trained, twin, without_grad
+from tests.test_primitives import check_gate, check_moments, make, make_table, normalized
+
+cpu_backends = pytest.mark.parametrize("backend", ["avx512", "avx2", "generic"], indirect=True)
 
 
-@pytest.mark.parametrize("backend", ["avx512", "avx2", "generic"], indirect=True)
+@cpu_backends
 @pytest.mark.parametrize("seed", range(30))
 def test_random_layer_matches_stock(backend, threads, seed):
     rng = random.Random(seed)
@@ -33,6 +37,59 @@ def test_random_layer_matches_stock(backend, threads, seed):
         check(backend, layer, x, run=lambda module, x: module(x.detach()))
         check(backend, layer, x, run=without_grad)
     assert stock_kernels(layer, x) == 0
+
+
+CASES = {  # dtype, threads, input, kernel, stride, padding
+    "many-tiles": (torch.float32, 2, (9, 133, 9, 17), (3, 3), (1, 1), (1, 1)),
+    "channel-parts": (torch.bfloat16, 5, (1, 603, 6, 7), (5, 5), (1, 1), (2, 2)),
+    "channel-blocks": (torch.float32, 1, (1, 900, 11, 17), (3, 3), (2, 2), (1, 1)),
+    "past-the-caches": (torch.float32, 1, (1, 130, 91, 90), (1, 1), (4, 4), (0, 0)),
+    "long-filter": (torch.float16, 3, (2, 9, 12, 70), (9, 17), (1, 2), (8, 3)),
+    "stride-past-filter": (torch.bfloat16, 3, (2, 20, 37, 71), (2, 3), (4, 4), (1, 0)),
+    "one-pixel": (torch.float32, 2, (70, 33, 1, 1), (7, 7), (2, 2), (3, 3)),
+}
+
+
+@cpu_backends
+@pytest.mark.parametrize("name", CASES)
+def test_every_way_to_cut_the_work_is_right(backend, threads, name):
+    dtype, jobs, (batch, channels, height, width), *geometry = CASES[name]
+    threads(jobs)
+    window, layout = Window(*geometry, groups=channels), "sliced" if batch == 2 else "last"
+    x = make((batch, channels, height, width), dtype, "cpu", layout)
+    out, grad = (
+        make((batch, channels, *window.output_size(height, width)), dtype, "cpu", layout)
+        for _ in range(2)
+    )
+    weight = torch.randn(channels, 1, *window.kernel[:: 1 if batch == 1 else -1])
+    weight = weight if batch == 1 else weight.mT
+    affine, moments, sums = (make_table(channels, "cpu") for _ in range(3))
+    operand, bound = Operand(x, affine, True), rounding_bound(dtype)
+    inputs = (normalized(*operand).requires_grad_(), weight.double().requires_grad_())
+    exact = shifted_products(*inputs, window)
+
+    ops.conv(operand, weight, window, out, moments[:2])
+    assert_within(out, exact, bound)
+    check_moments(moments, out)
+
+    gate, x_grad = Gate.before(operand, sums), torch.empty_like(x)
+    weight_grad = torch.empty_like(weight)
+    ops.conv_grad(Gradient(grad), operand, weight, window, gate, x_grad, weight_grad)
+    exact_grads = torch.autograd.grad(exact, inputs, grad.double())
+    check_gate(gate, exact_grads[0], None, x_grad, bound)
+    assert_within(weight_grad, exact_grads[1], rounding_bound(torch.float32))
+
+    ops.conv(Operand(x), weight, window, out, None, affine, grad, True)
+    exact = normalized(shifted_products(x.double(), weight.double(), window), affine)
+    assert_within(out, (exact + grad).relu(), bound)
+
+
+def shifted_products(x, weight, window):
+    """PyTorch's float64 convolution takes one channel at a time, which is slow."""
+    kernel, stride, (top, left), _, _ = window
+    x = F.pad(x, (left, left, top, top))
+    x = x.unfold(2, kernel[0], stride[0]).unfold(3, kernel[1], stride[1])
+    return (x * weight[:, None]).sum((4, 5))
 
 
 def test_between_other_units_with_a_prologue_and_a_shortcut(hardware):

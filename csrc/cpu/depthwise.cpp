@@ -1,284 +1,326 @@
-// Convolutions with one filter for each channel, channels-last. Memory bounds them, so each
-// direction is one pass in address order, and the backward pass finds both gradients at once.
+// Convolutions with one filter for each channel, channels-last. The backward pass finds both
+// gradients at once.
 //
-// A job owns whole rows of the tensor that it writes. It keeps the rows under the window in a ring,
-// as fp32 after their prologue and between zeros, with each vector of channels as a line of its
-// own. Backward, those are the gradient's rows, spread out by the stride, and the filter is
-// mirrored.
+// A job owns tiles of the tensor that it writes, and some or all of their channels. For a group of
+// channels at a time, it copies the patch under a tile into L1, as fp32 after its prologue and
+// between zeros, sweeps the filter over it, and hands the tile to the epilogue. Meanwhile it
+// prefetches what comes next, in address order.
+#include <numeric>
+#include <span>
+
+#include "cpu/depthwise_plan.h"
 #include "cpu/epilogue.h"
 #include "cpu/kernels.h"
-#include "cpu/scratch.h"
 
 namespace pykernels::cpu {
 namespace {
 
-constexpr int kBlock = kRegisters / 4;  // pixels in registers
-constexpr int64_t kFloatTerms = 256;    // blocks of a weight gradient that are summed in fp32
+constexpr int64_t kFloatTiles = 16;  // whose shares of a weight gradient are summed in fp32
 
-// How a written pixel's taps lie in the tensor that is read, along one axis.
-struct Reach {
-  int64_t written, read, taps;
-  int64_t step, spread, margin;  // tap t of pixel i is pixel (i * step + t - margin) / spread
+// Pixels of a tensor, row by row.
+struct Pixels {
+  int64_t first, rows, columns, pitch;
 
-  Reach(const Axis& axis, bool backward)
-      : written(backward ? axis.input : axis.output),
-        read(backward ? axis.output : axis.input),
-        taps(axis.taps),
-        step(backward ? 1 : axis.stride),
-        spread(backward ? axis.stride : 1),
-        margin(backward ? axis.taps - 1 - axis.padding : axis.padding) {}
+  Pixels(const Area& area, int64_t height, int64_t width)
+      : first((area.image * height + area.rows.begin) * width + area.columns.begin),
+        rows(area.rows.size()),
+        columns(area.columns.size()),
+        pitch(width) {}
 
-  // Negative if the tap falls on a zero.
-  int64_t source(int64_t i, int64_t tap) const {
-    const int64_t place = i * step + tap - margin;
-    return place >= 0 && place % spread == 0 && place / spread < read ? place / spread : -1;
-  }
-};
-
-struct Geometry {
-  DType dtype;
-  Reach down, across;
-  int64_t rows, channels, vectors, taps;
-  int64_t line;  // an odd length, or lines would share their cache sets
-  bool backward;
-
-  Geometry(const WindowShape& shape, bool backward)
-      : dtype(shape.dtype),
-        down(shape.height, backward),
-        across(shape.width, backward),
-        rows(shape.batch * down.written),
-        channels(shape.in_channels),
-        vectors(ceil_div(channels, kLanes)),
-        taps(shape.taps()),
-        line(std::max(round_up(across.written, kBlock) * across.step + across.taps,
-                      across.margin + across.read * across.spread) |
-             1),
-        backward(backward) {}
-
-  int64_t jobs(const Context& context) const {
-    return std::min(rows, streaming_jobs(context, rows * across.written * channels));
-  }
-
-  // Calls body(address, index, lanes) for each tap of each vector; `index` is [vector][tap].
   template <class Body>
-  void for_each_weight(const Weights& weights, Body body) const {
-    with_type(weights.dtype, [&]<class T>(T) {
-      for (int64_t channel = 0, index = 0; channel < channels; channel += kLanes) {
-        for (int64_t tap = 0; tap < taps; ++tap, ++index) {
-          const int64_t own = backward ? taps - 1 - tap : tap;
-          body(static_cast<T*>(weights.data) + channel * weights.out_stride +
-                   own / across.taps * weights.row_stride +
-                   own % across.taps * weights.column_stride,
-               index, int(std::min<int64_t>(kLanes, channels - channel)));
-        }
-      }
-    });
-  }
-
-  const Vec* filter(Context& context, const Weights& weights) const {
-    Vec* filter = context.allocate<Vec>(vectors * taps);
-    for_each_weight(weights, [&](auto* first, int64_t index, int lanes) {
-      filter[index] = gather(first, weights.out_stride, lanes);
-    });
-    return filter;
+  void for_each_run(Body body) const {
+    if (columns == pitch) return body(PixelRun{first, 1, rows * columns});
+    for (int64_t row = 0; row < rows; ++row) body(PixelRun{first + row * pitch, 1, columns});
   }
 };
 
-// What a row is made of as it is read: an operand, or with slopes, a gradient.
+// What a tensor is made of as it is read: an operand, or with slopes, a gradient.
 struct Source {
+  DType dtype;
   Normalized input;
   bool relu;
   Tensor z = {};
   Table slopes = {};
 
-  // Pixel first + i goes to to[vector * line + i * spread].
-  void read(const Geometry& geometry, Range pixels, Vec* to, int64_t line, int64_t spread) const {
-    with_type(geometry.dtype, [&, self = *this]<class T>(T) {
-      const int64_t ahead = pixels_ahead<T>(geometry.channels);
+  void foresee(Lookahead& lookahead, const Pixels& pixels, Range channels) const {
+    for (const Tensor tensor : {input.x, z})
+      pixels.for_each_run([&](PixelRun run) { lookahead.add(tensor, dtype, run, channels); });
+  }
+
+  // Each row of each vector takes a turn of the lookahead.
+  void read(const Pixels pixels, Range channels, Vec* to, Lattice place,
+            Lookahead& lookahead) const {
+    with_type(dtype, [&, self = *this]<class T>(T) {
       const Vec floor = broadcast(self.relu ? 0.f : -__builtin_inff());
-      for_each_block(pixels, kStripPixels, [&](Range block) PYKERNELS_LAMBDA {
-        int64_t group[kStripPixels];
-        for (int i = 0; i < kStripPixels; ++i) group[i] = block.begin + i;
-        const auto body = [&](auto strip) PYKERNELS_LAMBDA {
-          Vec* out = to + strip.channel / kLanes * line + (block.begin - pixels.begin) * spread;
-          if (self.slopes) {
-            const Slopes slopes(strip, self.slopes);
-            return strip.each([&](auto spot) PYKERNELS_LAMBDA {
-              const Vec grad = spot.load(self.input.x);
-              out[spot.index * spread] = self.z ? slopes(grad, spot.load(self.z)) : slopes(grad);
-            });
+      for_each_vector(channels.size(), [&](int64_t offset, auto lanes) PYKERNELS_LAMBDA {
+        const ChannelLanes strip(channels.begin + offset, lanes);
+        const auto each = [&](auto value) PYKERNELS_LAMBDA {
+          for (int64_t row = 0; row < pixels.rows; ++row) {
+            lookahead.take(1).turn();
+            Vec* out = to + place.first + row * place.down + offset / kLanes;
+            const int64_t first = pixels.first + row * pixels.pitch;
+            for (int64_t pixel = first; pixel < first + pixels.columns; ++pixel) {
+              const Spot<T, decltype(lanes), false, false> spot{pixel, strip.channel, lanes};
+              *std::exchange(out, out + place.across) = value(spot);
+            }
           }
-          const Affine affine(strip, self.input.affine);
-          strip.each([&](auto spot) PYKERNELS_LAMBDA {
-            out[spot.index * spread] = at_least(floor, affine(spot.load(self.input.x)));
-          });
         };
-        for_each_strip<T, true>(group, block.size(), {0, geometry.channels}, body, ahead);
+        if (!self.slopes) {
+          const Affine affine(strip, self.input.affine);
+          return each([&](auto spot) PYKERNELS_LAMBDA {
+            return at_least(floor, affine(spot.load(self.input.x)));
+          });
+        }
+        const Slopes slopes(strip, self.slopes);
+        each([&](auto spot) PYKERNELS_LAMBDA {
+          const Vec grad = spot.load(self.input.x);
+          return self.z ? slopes(grad, spot.load(self.z)) : slopes(grad);
+        });
       });
     });
   }
 };
 
-struct Workspace {
-  Vec* ring;           // [slot][vector][line]
-  int64_t* held;       // the row in each slot
-  const Vec** window;  // the slot under each row of taps, or null
-  Vec* tile;           // [pixel][vector]
-  Vec* inputs;         // [vector][pixel], for the weight gradient
-  Vec* sums;           // [vector][tap]
-};
-
-// Makes the tile of the pixels from `column` on, and adds their share of the weight gradient.
-template <bool kTile, bool kSums>
-void convolve(const Geometry& geometry, const Workspace& space, const Vec* filter, int64_t column) {
-  const int64_t step = geometry.backward ? 1 : geometry.across.step, width = geometry.across.taps;
-  for (int64_t vector = 0; vector < geometry.vectors; ++vector) {
-    Vec tile[kBlock] = {}, inputs[kBlock];
-    if (kSums) std::copy_n(space.inputs + vector * kBlock, kBlock, inputs);
-    for (int64_t row = 0; row < geometry.down.taps; ++row) {
-      if (!space.window[row]) continue;
-      const Vec* under = space.window[row] + vector * geometry.line + column * step;
-      const int64_t first = vector * geometry.taps + row * width;
-      for (int64_t tap = first; tap < first + width; ++tap, ++under) {
-        const Vec weight = filter[tap];
-        Vec sums[2] = {};
-#pragma GCC unroll 8
-        for (int i = 0; i < kBlock; ++i) {
-          const Vec value = under[kSums ? i : i * step];
-          if (kTile) tile[i] += value * weight;
-          if (kSums) sums[i % 2] += value * inputs[i];
-        }
-        if (kSums) space.sums[tap] += sums[0] + sums[1];
-      }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; kTile && i < kBlock; ++i) space.tile[i * geometry.vectors + vector] = tile[i];
-  }
+// A filter, its sums and its totals are [group][tap][vector of the group].
+int64_t filter_index(const DepthwisePlan& plan, int64_t vector) {
+  return vector / plan.group * plan.group * plan.taps + vector % plan.group;
 }
 
-struct Slide {
-  const Geometry& geometry;
+// Calls body(weights, index, lanes) for each vector, with its first channel's first tap.
+template <class Body>
+void for_each_filter(const DepthwisePlan& plan, const Weights& weights, Range channels, Body body) {
+  with_type(weights.dtype, [&]<class T>(T) {
+    for_each_block(channels, kLanes, [&](Range lanes) {
+      body(static_cast<T*>(weights.data) + lanes.begin * weights.out_stride,
+           filter_index(plan, (lanes.begin - channels.begin) / kLanes), int(lanes.size()));
+    });
+  });
+}
+
+int64_t tap_offset(const DepthwisePlan& plan, const Weights& weights, int64_t tap) {
+  const int64_t width = plan.across.axis.taps;
+  return tap / width * weights.row_stride + tap % width * weights.column_stride;
+}
+
+void pack_filter(const DepthwisePlan& plan, const Weights& weights, Range channels, Vec* filter) {
+  const bool is_dense = weights.column_stride == 1 && weights.row_stride == plan.across.axis.taps;
+  for_each_filter(plan, weights, channels, [&](const auto* first, int64_t index, int lanes) {
+    for_each_block({0, plan.taps}, is_dense ? kLanes : 1, [&](Range taps) {
+      Vec square[kLanes];
+      if (is_dense) {
+        unroll<kLanes>([&](int i) PYKERNELS_LAMBDA {
+          const auto* from = first + i * weights.out_stride + taps.begin;
+          square[i] = i < lanes ? load(from, Partial(taps.size())) : Vec{};
+        });
+        transpose(square);
+      } else {
+        square[0] =
+            gather(first + tap_offset(plan, weights, taps.begin), weights.out_stride, lanes);
+      }
+      for (int i = 0; i < taps.size(); ++i)
+        filter[index + (taps.begin + i) * plan.group] = square[i];
+    });
+  });
+}
+
+struct Workspace {
+  Vec *filter, *sums, *patch, *tile;
+  int64_t* pixels;
+  Sweep* sweeps;
+  Lookahead lookahead;
+};
+
+struct Depthwise {
+  const DepthwisePlan& plan;
   Source source;
-  const Vec* filter;
+  const Weights& weights;
   const Epilogue* epilogue;  // null if only the weight gradient is wanted
   Source input = {};         // the weight gradient's other operand
-  Wide* totals = nullptr;    // [job][vector][tap]
+  Wide* totals = nullptr;    // a filter for each split
 
-  void run(Context& context, int64_t jobs) const {
-    const int64_t slots = geometry.down.taps, vectors = geometry.vectors;
+  void run(Context& context) const {
+    const int64_t jobs = plan.splits * plan.parts;
+    const int64_t filter = ceil_div(plan.groups(), plan.parts) * plan.group * plan.taps;
     const PerWorker scratch(context, jobs, [&](Arena& arena) {
-      return Workspace{arena.take<Vec>(slots * vectors * geometry.line),
-                       arena.take<int64_t>(slots),
-                       arena.take<const Vec*>(slots),
-                       arena.take<Vec>(kBlock * vectors),
-                       arena.take<Vec>(kBlock * vectors),
-                       arena.take<Vec>(vectors * geometry.taps)};
+      return Workspace{arena.take<Vec>(filter),
+                       arena.take<Vec>(totals ? filter : 0),
+                       arena.take<Vec>(plan.patch_pixels * plan.group),
+                       arena.take<Vec>(plan.tile_pixels * plan.group),
+                       arena.take<int64_t>(plan.tile_pixels),
+                       arena.take<Sweep>(plan.most_sweeps),
+                       Lookahead(arena)};
     });
     run_jobs(context, jobs, [&](int64_t job, int worker) {
-      run_job(scratch[worker], Range{0, geometry.rows}.part(job, jobs), job);
+      Workspace space = scratch[worker];
+      run_job(space, job / plan.parts, Range{0, plan.groups()}.part(job % plan.parts, plan.parts));
     });
   }
 
-  void run_job(const Workspace& space, Range rows, int64_t job) const {
-    const int64_t width = geometry.across.written, vectors = geometry.vectors;
-    std::fill_n(space.ring, geometry.down.taps * vectors * geometry.line, Vec{});
-    std::fill_n(space.held, geometry.down.taps, -1);
-    std::fill_n(space.sums, vectors * geometry.taps, Vec{});
-    int64_t blocks = 0;
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      move_window(space, row);
-      for_each_block({row * width, (row + 1) * width}, kBlock, [&](Range pixels) {
-        if (totals) {
-          if (pixels.size() < kBlock) std::fill_n(space.inputs, kBlock * vectors, Vec{});
-          input.read(geometry, pixels, space.inputs, kBlock, 1);
+  void run_job(Workspace& space, int64_t split, Range groups) const {
+    const int64_t lanes = plan.group * kLanes, group_size = plan.group * plan.taps;
+    const Range channels{groups.begin * lanes, std::min(groups.end * lanes, plan.channels)};
+    const Range tiles = Range{0, plan.tiles()}.part(split, plan.splits);
+    const int64_t size = groups.size() * group_size;
+    const int64_t blocks = ceil_div(channels.size(), plan.block * kLanes);
+    const int64_t block_size = ceil_div(groups.size(), blocks) * lanes;
+    Wide* total = totals ? totals + (split * plan.groups() + groups.begin) * group_size : nullptr;
+    if (epilogue) pack_filter(plan, weights, channels, space.filter);
+    if (total) std::fill_n(space.sums, size, Vec{}), std::fill_n(total, size, Wide{});
+
+    Area next = plan.tile(tiles.begin);
+    for (int64_t index = tiles.begin; index < tiles.end; ++index) {
+      const bool is_last = index + 1 == tiles.end;
+      const Area tile = std::exchange(next, is_last ? next : plan.tile(index + 1));
+      const Layout layout = lay_out(space, tile);
+      for_each_block(channels, block_size, [&](Range block) {
+        space.lookahead.clear();
+        if (block.end < channels.end) {
+          foresee(space.lookahead, tile, channels.after(block));
+        } else if (!is_last) {
+          foresee(space.lookahead, next, channels.block(0, block_size));
         }
-        const auto kernel = !totals    ? convolve<true, false>
-                            : epilogue ? convolve<true, true>
-                                       : convolve<false, true>;
-        kernel(geometry, space, filter, pixels.begin - row * width);
-        if (epilogue) store(space, pixels, Share{job, blocks == 0});
-        if (++blocks % kFloatTerms == 0) add_to_totals(space, job);
+        space.lookahead.spread_over(layout.turns * ceil_div(block.size(), kLanes));
+        for_each_block(block, lanes, [&](Range group) {
+          run_group(space, layout, group, (group.begin - channels.begin) / kLanes * plan.taps,
+                    Share{split, index == tiles.begin});
+        });
       });
-    }
-    add_to_totals(space, job);
-  }
-
-  void move_window(const Workspace& space, int64_t row) const {
-    const Reach &down = geometry.down, &across = geometry.across;
-    for (int64_t tap = 0; tap < down.taps; ++tap) {
-      space.window[tap] = nullptr;
-      const int64_t within_image = down.source(row % down.written, tap);
-      if (within_image < 0) continue;
-      const int64_t wanted = row / down.written * down.read + within_image;
-      Vec* slot = space.ring + wanted % down.taps * geometry.vectors * geometry.line;
-      if (std::exchange(space.held[wanted % down.taps], wanted) != wanted) {
-        source.read(geometry, {wanted * across.read, (wanted + 1) * across.read},
-                    slot + across.margin, geometry.line, across.spread);
+      if (!total || !(is_last || (index - tiles.begin + 1) % kFloatTiles == 0)) continue;
+      for (int64_t i = 0; i < size; ++i) {
+        const Wide sums = to_wide(std::exchange(space.sums[i], Vec{}));
+        total[i].low += sums.low, total[i].high += sums.high;
       }
-      space.window[tap] = slot;
     }
   }
 
-  void store(const Workspace& space, Range pixels, Share share) const {
-    int64_t list[kBlock];
-    for (int i = 0; i < kBlock; ++i) list[i] = pixels.begin + i;
-    const float* values = reinterpret_cast<const float*>(space.tile);
-    epilogue->store(
-        {values, geometry.vectors * kLanes, list, pixels.size(), {0, geometry.channels}}, share);
+  Pixels written(const Area& tile) const {
+    return {tile, plan.down.written(), plan.across.written()};
   }
 
-  void add_to_totals(const Workspace& space, int64_t job) const {
-    const int64_t count = geometry.vectors * geometry.taps;
-    for (int64_t i = 0; totals && i < count; ++i) {
-      const Wide sums = to_wide(std::exchange(space.sums[i], Vec{}));
-      totals[job * count + i].low += sums.low;
-      totals[job * count + i].high += sums.high;
+  Pixels read(const Area& tile) const {
+    const Area area{tile.image, plan.down.inside(plan.down.under(tile.rows)),
+                    plan.across.inside(plan.across.under(tile.columns))};
+    return {area, plan.down.read(), plan.across.read()};
+  }
+
+  void foresee(Lookahead& lookahead, const Area& tile, Range channels) const {
+    if (!plan.prefetches) return;
+    source.foresee(lookahead, read(tile), channels);
+    if (!epilogue) return input.foresee(lookahead, written(tile), channels);
+    written(tile).for_each_run([&](PixelRun run) { epilogue->foresee(lookahead, run, channels); });
+    if (totals && !epilogue->touches(input.input.x))
+      input.foresee(lookahead, written(tile), channels);
+  }
+
+  // What all of a tile's channels share.
+  struct Layout {
+    Pixels written, read;
+    Lattice patch;
+    int64_t sweeps, turns;
+  };
+
+  // Also fills in the patch's padding, the tile's list of pixels and its sweeps.
+  Layout lay_out(Workspace& space, const Area& tile) const {
+    const Range columns = plan.across.under(tile.columns);
+    const int64_t margin = std::clamp<int64_t>(-columns.begin, 0, columns.size()) * plan.group;
+    Layout layout{written(tile),
+                  read(tile),
+                  {margin, columns.size() * plan.group, plan.group},
+                  plan.list_sweeps(tile, space.sweeps)};
+    for (int64_t row = 0; row < layout.read.rows; ++row) {
+      Vec* line = space.patch + row * layout.patch.down;
+      std::fill_n(line, margin, Vec{});
+      std::fill(line + margin + layout.read.columns * plan.group, line + layout.patch.down, Vec{});
     }
+    int64_t* pixel = space.pixels;
+    layout.written.for_each_run([&](PixelRun run) {
+      std::iota(pixel, pixel + run.count, run.first);
+      pixel += run.count;
+    });
+    layout.turns = layout.read.rows + (totals ? layout.written.rows : 0);
+    for (const Sweep& sweep : std::span(space.sweeps, layout.sweeps)) {
+      layout.turns +=
+          (epilogue ? sweep.convolve_turns() : 0) + (totals ? sweep.correlate_turns() : 0);
+    }
+    return layout;
+  }
+
+  void run_group(Workspace& space, const Layout& layout, Range channels, int64_t filter,
+                 Share share) const {
+    const std::span sweeps(space.sweeps, layout.sweeps);
+    const int vectors = ceil_div(channels.size(), kLanes);
+    const Pixels& pixels = layout.written;
+    source.read(layout.read, channels, space.patch, layout.patch, space.lookahead);
+    if (totals) {
+      const Lattice tile{0, pixels.columns * plan.group, plan.group};
+      input.read(pixels, channels, space.tile, tile, space.lookahead);
+      for (const Sweep& sweep : sweeps)
+        correlate(sweep, vectors, space.patch, space.tile, space.sums + filter, space.lookahead);
+    }
+    if (!epilogue) return;
+    for (const Sweep& sweep : sweeps)
+      convolve(sweep, vectors, space.patch, space.filter + filter, space.tile, space.lookahead);
+    epilogue->store({reinterpret_cast<const float*>(space.tile), plan.group * kLanes, space.pixels,
+                     pixels.rows * pixels.columns, channels},
+                    share);
   }
 };
+
+DepthwisePlan plan_for(const WindowShape& shape, bool backward, const Context& context) {
+  const int64_t products = shape.out_pixels() * shape.in_channels * shape.taps();
+  return {shape, backward, Machine::of(context), streaming_jobs(context, products / 8)};
+}
+
+void store_weight_grad(const DepthwisePlan& plan, const Wide* totals, const Weights& grad,
+                       Context& context) {
+  const int64_t size = plan.groups() * plan.group * plan.taps;
+  const int64_t jobs = streaming_jobs(context, plan.channels * plan.taps * (plan.splits + 4));
+  run_jobs(context, jobs, [&](int64_t job, int) {
+    const Range groups = Range{0, plan.groups()}.part(job, jobs);
+    const int64_t lanes = plan.group * kLanes;
+    const Range channels{groups.begin * lanes, std::min(groups.end * lanes, plan.channels)};
+    for_each_filter(plan, grad, channels, [&](auto* first, int64_t index, int count) {
+      for (int64_t tap = 0; tap < plan.taps; ++tap) {
+        const Wide* share = totals + (groups.begin * plan.taps + tap) * plan.group + index;
+        Wide total{};
+        for (int64_t split = 0; split < plan.splits; ++split, share += size)
+          total.low += share->low, total.high += share->high;
+        scatter(first + tap_offset(plan, grad, tap), grad.out_stride, from_wide(total), count);
+      }
+    });
+  });
+}
 
 }  // namespace
 
 void run(const DepthwiseTask& task, Context& context) {
-  const Geometry geometry(task.shape, false);
-  const int64_t jobs = geometry.jobs(context);
-  const auto slide = [&](const Epilogue& epilogue) {
-    Slide{geometry, {task.input, task.relu}, geometry.filter(context, task.weights), &epilogue}.run(
-        context, jobs);
+  const DepthwisePlan plan = plan_for(task.shape, false, context);
+  const auto finish_with = [&](const Epilogue& epilogue) {
+    Depthwise{plan, {task.shape.dtype, task.input, task.relu}, task.weights, &epilogue}.run(
+        context);
   };
-  if (!task.moments) return slide(ActivationEpilogue(task));
-  const MomentsEpilogue epilogue(context, jobs, task);
-  slide(epilogue);
+  if (!task.moments) return finish_with(ActivationEpilogue(task));
+  const MomentsEpilogue epilogue(context, plan.splits, task);
+  finish_with(epilogue);
   epilogue.finish();
 }
 
 void run(const DepthwiseGradTask& task, Context& context) {
   if (!task.input_grad && !task.weight_grad) return;
-  const Geometry geometry(task.shape, true);
-  const int64_t jobs = geometry.jobs(context), count = geometry.vectors * geometry.taps;
-  Wide* totals = task.weight_grad ? context.allocate<Wide>(jobs * count) : nullptr;
-  if (totals) std::fill_n(totals, jobs * count, Wide{});
-  const GateEpilogue epilogue(context, jobs, task);
+  const DepthwisePlan plan = plan_for(task.shape, true, context);
+  const int64_t size = plan.splits * plan.groups() * plan.group * plan.taps;
+  Wide* totals = task.weight_grad ? context.allocate<Wide>(size) : nullptr;
+  const GateEpilogue epilogue(context, plan.splits, task);
   const auto& [grad, z, slopes] = task.gradient;
-  Slide{geometry,
-        {{grad, {}}, false, z, slopes},
-        geometry.filter(context, task.weights),
-        task.input_grad ? &epilogue : nullptr,
-        {task.input, task.relu},
-        totals}
-      .run(context, jobs);
+  Depthwise{plan,
+            {task.shape.dtype, {grad, {}}, false, z, slopes},
+            task.weights,
+            task.input_grad ? &epilogue : nullptr,
+            {task.shape.dtype, task.input, task.relu},
+            totals}
+      .run(context);
   epilogue.finish();
-  if (!totals) return;
-  geometry.for_each_weight(task.weight_grad, [&](auto* first, int64_t index, int lanes) {
-    Wide total{};
-    for (int64_t job = 0; job < jobs; ++job) {
-      total.low += totals[job * count + index].low;
-      total.high += totals[job * count + index].high;
-    }
-    const Vec rounded = vector_of<Vec>(
-        [&](int i) { return float((i < kLanes / 2 ? total.low : total.high)[i % (kLanes / 2)]); });
-    scatter(first, task.weight_grad.out_stride, rounded, lanes);
-  });
+  if (totals) store_weight_grad(plan, totals, task.weight_grad, context);
 }
 
 }  // namespace pykernels::cpu

@@ -24,6 +24,10 @@ class Epilogue {
     for (Tensor tensor : touched_) lookahead.add(tensor, dtype_, run, channels);
   }
 
+  bool touches(Tensor tensor) const {
+    return std::ranges::find(touched_, tensor.data, &Tensor::data) != touched_.end();
+  }
+
  protected:
   Epilogue(DType dtype, std::array<Tensor, 4> touched) : dtype_(dtype), touched_(touched) {}
   ~Epilogue() = default;

@@ -92,6 +92,14 @@ PYKERNELS_INLINE T* opaque(T* pointer) {
   return pointer;
 }
 
+// The same value, which the compiler would otherwise load again for each of its uses.
+PYKERNELS_INLINE Vec in_register(Vec v) {
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 template <class V, class Element>
 PYKERNELS_INLINE V vector_of(Element element) {
   return [&]<int... i>(std::integer_sequence<int, i...>) PYKERNELS_LAMBDA {
@@ -244,6 +252,12 @@ PYKERNELS_INLINE Wide to_wide(Vec v) {
 #else
   return {Doubles{v[0], v[1]}, Doubles{v[2], v[3]}};
 #endif
+}
+
+PYKERNELS_INLINE Vec from_wide(Wide v) {
+  return vector_of<Vec>([&](int i) PYKERNELS_LAMBDA {
+    return float((i < kLanes / 2 ? v.low : v.high)[i % (kLanes / 2)]);
+  });
 }
 
 // ---- Memory. Nothing needs alignment, and lanes without data read as zero. ----
