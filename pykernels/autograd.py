@@ -58,11 +58,14 @@ def computed(x: Tensor, affine: Tensor | None, relu: bool) -> Tensor:
     # Saved tensors belong to no transform, and a Function of this kind refuses to run inside one.
     with torch.enable_grad(), temporarily_clear_interpreter_stack():
         x = x.contiguous(memory_format=torch.channels_last)
-        return Activate.apply(x, affine, None, None, relu)
+        return Activate.apply(x, affine, None, None, relu, False)
 
 
 class Activate(Function):
-    """relu(affine(x) + residual_affine(residual)), stored."""
+    """relu(affine(x) + residual_affine(residual)), stored.
+
+    With `only_shifts`, the table is a bias. Its gradient needs only the sum that x is not in.
+    """
 
     @staticmethod
     def forward(
@@ -72,14 +75,16 @@ class Activate(Function):
         residual: Tensor | None,
         residual_affine: Tensor | None,
         relu: bool,
+        only_shifts: bool,
     ) -> Tensor:
         y = ops.activate(x, affine, residual, residual_affine, relu)
-        _, sums, _, residual_sums, _ = ctx.needs_input_grad
+        _, sums, _, residual_sums, _, _ = ctx.needs_input_grad
         masks_by_output = relu and residual is not None
+        masks_by_input = relu and not masks_by_output
         ctx.relu = relu
         ctx.save_for_backward(
-            x if sums or (relu and not masks_by_output) else None,
-            affine if sums or (relu and not masks_by_output) else None,
+            x if (sums and not only_shifts) or masks_by_input else None,
+            affine if sums or masks_by_input else None,
             residual if residual_sums else None,
             residual_affine if residual_sums else None,
             y if masks_by_output else None,
@@ -95,9 +100,10 @@ class Activate(Function):
                 grad = higher_order.through_relu(
                     grad, computed(x, affine, True) if y is None else y
                 )
-            return only_wanted((grad, None, grad, None, None), needs)
+            return only_wanted((grad, None, grad, None, None, None), needs)
 
         grad = dense(grad)
+        x = grad if x is None and needs[1] else x
         if ctx.relu:
             sums, gated = sums_for(affine, needs[1]), torch.empty_like(grad)
             ops.gate(grad, Gate(None, dense(x), affine, dense(y), True, False, sums), gated)
@@ -105,7 +111,7 @@ class Activate(Function):
         else:
             sums = _sum_up(grad, x, affine, needs[1])
         residual_sums = _sum_up(grad, residual, residual_affine, needs[3])
-        return only_wanted((grad, sums, grad, residual_sums, None), needs)
+        return only_wanted((grad, sums, grad, residual_sums, None, None), needs)
 
 
 class Nonlinear(Function):

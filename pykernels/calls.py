@@ -16,7 +16,7 @@ LIBRARY = -1  # other plans are positions in candidates()
 LIBRARY_NAME = "library"
 
 
-def computed(operand: Operand) -> Tensor:
+def _stored(operand: Operand) -> Tensor:
     x, affine, relu = operand
     return x if affine is None and not relu else ops.activate(x, affine, relu=relu)
 
@@ -57,7 +57,7 @@ class Forward(NamedTuple):
             ops.conv(operand, weight, window, out, moments, affine, residual, relu, packed, plan)
             return out
         weight = weight.to(operand.x.dtype)
-        z = ops.in_layout(reference.conv2d(computed(operand), weight, None, window))
+        z = ops.in_layout(reference.conv2d(_stored(operand), weight, None, window))
         if moments is not None:
             ops.moments(z, moments)
         if affine is not None or residual is not None or relu:
@@ -92,7 +92,7 @@ class Backward(NamedTuple):
         if plan != LIBRARY:
             ops.conv_grad(gradient, operand, weight, window, gate, input_grad, weight_grad, plan)
             return
-        x = operand.x if weight_grad is None else computed(operand)
+        x = operand.x if weight_grad is None else _stored(operand)
         x, weight = reference.safe_operands(x, weight.to(x.dtype), window)
         _, stride, padding, dilation, groups = window
         geometry = (stride, padding, dilation, False, (0, 0), groups)

@@ -43,6 +43,7 @@ class Deferred:
         self.residual: Tensor | None = None
         self.residual_affine: Tensor | None = None
         self.stored = False  # x holds the value already; affine and relu matter only backward
+        self.only_shifts = False  # affine is a convolution's bias
         self.visible = x if layout is None else None
 
     def become(self, y: Tensor) -> None:
@@ -52,8 +53,11 @@ class Deferred:
 
     def compute(self) -> Tensor:
         if self.affine is not None or self.residual is not None or self.relu:
-            run = autograd.Activate.apply if torch.is_grad_enabled() else ops.activate
-            self.become(run(self.x, self.affine, self.residual, self.residual_affine, self.relu))
+            parts = (self.x, self.affine, self.residual, self.residual_affine, self.relu)
+            if torch.is_grad_enabled():
+                self.become(autograd.Activate.apply(*parts, self.only_shifts))
+            else:
+                self.become(ops.activate(*parts))
         self.stored = False
         return self.x
 
@@ -163,6 +167,7 @@ def relu(source: Deferred) -> Deferred:
         return Deferred(source.x.relu())
     result = Deferred(source.x, source.affine, True, source.layout)
     result.residual, result.residual_affine = source.residual, source.residual_affine
+    result.only_shifts = source.only_shifts
     return result
 
 
@@ -325,7 +330,9 @@ def _defer(
     )
     if stored:
         source.become(stored[0])
-    return _with_residual(Deferred(z, None if norm is None else affine, relu), residual)
+    result = Deferred(z, None if norm is None else affine, relu)
+    result.only_shifts = norm is not None and norm.is_bias
+    return _with_residual(result, residual)
 
 
 def _widen(

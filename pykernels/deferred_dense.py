@@ -7,15 +7,22 @@ from .deferred import Deferred, is_differentiated, parameters, trains
 from .specs import Conv, Norm
 
 
+def _norms(layers: Sequence[dense_block.Layer], last: Norm | None) -> list[Norm | None]:
+    return [last, *(norm for layer in layers for norm in (layer.norm1, layer.norm2))]
+
+
+def is_in_eval(layers: Sequence[dense_block.Layer], last: Norm | None) -> bool:
+    drops = any([layer.dropout_mask is not None for layer in layers])
+    return not (drops or any(map(trains, _norms(layers, last))))
+
+
 def _only_infers(source: Deferred, layers: Sequence[dense_block.Layer], last: Norm | None) -> bool:
-    norms = [last, *(norm for layer in layers for norm in (layer.norm1, layer.norm2))]
-    tensors = [source.x, source.residual, *(p for norm in norms for p in parameters(norm))]
+    if not is_in_eval(layers, last):
+        return False
+    tensors = [source.x, source.residual]
+    tensors += [parameter for norm in _norms(layers, last) for parameter in parameters(norm)]
     tensors += [conv.weight for layer in layers for conv in (layer.conv1, layer.conv2)]
-    return not (
-        any(map(trains, norms))
-        or any(layer.dropout_mask is not None for layer in layers)
-        or is_differentiated(tensors)
-    )
+    return not is_differentiated(tensors)
 
 
 def covers(source: Deferred, layers: Sequence[dense_block.Layer], last: Norm | None) -> bool:

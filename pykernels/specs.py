@@ -47,8 +47,8 @@ class Norm(NamedTuple):
     @property
     def is_bias(self) -> bool:
         """Whether `fixed` made it, with no scale."""
-        mean, var = self.statistics[:2]
-        return self.weight is None and mean is not None and mean is var
+        mean, var, _, training, *_ = self.statistics
+        return self.weight is None and not training and mean is var
 
 
 class Window(NamedTuple):

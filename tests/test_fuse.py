@@ -199,6 +199,21 @@ def test_a_frozen_norm_under_autocast_gives_stocks_fp32(hardware):
     check(hardware, model, autocast=torch.bfloat16)
 
 
+@pytest.mark.parametrize("relu", [False, True])
+def test_a_bias_saves_no_more_than_stock(hardware, relu):
+    def forward(self, x):
+        y = self.biased(self.tail(x))
+        return (y + x).relu() if relu else y
+
+    model, saved = fused_net(forward), []
+    model.biased = nn.Conv2d(4, 5 - relu, 3, padding=1)
+    check(hardware, model)
+    x = images()[0].to(hardware.device, memory_format=torch.channels_last)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        model.to(hardware.device)(x)
+    assert len({t.data_ptr() for t in saved if t.shape[2:] == x.shape[2:]}) == 2 + relu
+
+
 @pytest.mark.parametrize("kind", ["linear", "norm"])
 def test_an_input_that_stock_does_not_save_may_be_overwritten(hardware, kind):
     def forward(self, x):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d
 
 import pykernels
+from tests.fused import fused_net, images
 from tests.stock import Trio, arranged, trained, twin, without_grad
 
 CHANNELS = 8
@@ -189,3 +190,15 @@ def test_random_program_folds(seed):
     first, *later = [joined(folded, x) for _ in range(4)]  # the last is replayed
     torch.testing.assert_close(first, expected, rtol=1e-4, atol=1e-4)
     assert all(torch.equal(y, first) for y in later)
+
+
+def test_a_returned_tensor_keeps_its_identity_and_attributes():
+    def forward(self, x):
+        self.kept = self.tail(x)
+        y = self.norm(self.conv(x))
+        y.tag = "tagged"
+        return self.kept if self.training else y
+
+    model, x = fused_net(forward), images()[0]
+    assert model(x) is model.kept
+    assert model.eval()(x).tag == "tagged"

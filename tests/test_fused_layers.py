@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+from pykernels import coverage
 from pykernels.nn import ConvBNReLU2d, LinearBNReLU
 from tests.stock import (
     STOCK_KERNELS,
@@ -121,6 +122,14 @@ def test_linear_layer_runs_on_our_kernels(hardware):
         module(torch.randn(5, 8).to(hardware.device, torch.bfloat16)).sum().backward()
     assert log.count("pykernels::conv") == 2
     assert log.count("mm", *STOCK_KERNELS) == 0
+
+
+def test_a_small_linear_layer_on_the_cpu_takes_only_our_batch_norm(monkeypatch):
+    monkeypatch.setattr(coverage, "LEAST_LINEAR_WORK", 5 * 8 * 16 + 1)
+    with OpLog() as log:
+        LinearBNReLU(8, 16)(torch.randn(5, 8))
+    assert log.count("mm") == log.count("pykernels::activate") == 1
+    assert log.count("pykernels::conv", *STOCK_KERNELS) == 0
 
 
 def test_fused_layers_have_the_keys_and_slices_of_a_sequential():

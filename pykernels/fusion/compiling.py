@@ -6,6 +6,7 @@ scope, so the compiler behind it sees our ops in place of the patterns.
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -49,8 +50,8 @@ def _run_in_scope(module: fx.GraphModule) -> None:
     body = fx.GraphModule(module, copy)
 
     def fused(*inputs: Any) -> Any:
-        is_traced = detect_fake_mode(inputs) is not None
-        with mock.patch.object(torch.compiler, "_is_compiling_flag", is_traced):  # torch 2.11
+        flag = mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # for torch 2.11
+        with nullcontext() if detect_fake_mode(inputs) is None else flag:
             return _results(_TracedScope(None).call(_Interpreter(body).run, *inputs))
 
     output = graph.output_node()

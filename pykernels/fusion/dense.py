@@ -21,7 +21,6 @@ class Block(NamedTuple):
     source: Node
     layers: list[Layer]
     members: set[Node]
-    only_infers: bool
 
 
 def match(cat: Node, last: Node | None, nodes: list[Node], turns: dict[Node, int]) -> Block | None:
@@ -57,13 +56,7 @@ def match(cat: Node, last: Node | None, nodes: list[Node], turns: dict[Node, int
         for outside in member.inputs:
             if outside is not source and outside not in members and member in outside.users:
                 outside.users.remove(member)  # the block reads these features through `source`
-    norms = [norm for layer in layers for norm in (layer.norm1, layer.norm2)] + [last] * bool(last)
-    only_infers = not (
-        (last or cat).requires_grad
-        or any(norm is not None and norm.spec.statistics.training for norm in norms)
-        or any(layer.dropout_mask is not None for layer in layers)
-    )
-    return Block(source, layers, members, only_infers)
+    return Block(source, layers, members)
 
 
 def _is_read_only_by(node: Node, readers: set[Node]) -> bool:

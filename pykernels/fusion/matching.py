@@ -157,14 +157,20 @@ class _Matcher:
         if block is None:
             return None
         self.members += block.members
-        layers = []
-        for norm1, conv1, norm2, conv2, mask in block.layers:
-            # The block's inference path, the only one for folded layers, has no dropout.
-            infers = block.only_infers
-            first = self.layers(conv1, norm2) if infers else (conv1.spec, norm2.spec)
-            second = self.layers(conv2, None)[0] if infers else conv2.spec
-            layers.append(dense_block.Layer(norm1.spec, first[0], first[1], second, mask))
+        layers = [
+            dense_block.Layer(norm1.spec, conv1.spec, norm2.spec, conv2.spec, mask)
+            for norm1, conv1, norm2, conv2, mask in block.layers
+        ]
         source, norm = block.source, None if last is None else last.spec
+        # The block's inference path is the only one for folded layers.
+        may_fold = self.snapshot is not None and not (last or cat).requires_grad
+        if may_fold and deferred_dense.is_in_eval(layers, norm):
+            layers = [
+                dense_block.Layer(
+                    norm1.spec, *self.layers(conv1, norm2), self.layers(conv2, None)[0], None
+                )
+                for norm1, conv1, norm2, conv2, _ in block.layers
+            ]
         return lambda: deferred_dense.run(source.deferred(), layers, norm)
 
     def pool(self, pool: Node) -> Step:
