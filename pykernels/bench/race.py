@@ -21,6 +21,7 @@ TIME_UNIT = "ms, median"
 # behind the kernels of the last, as in a network. On the CPU, it gives back the caches.
 TURN_SECONDS = {"cuda": 0.01, "cpu": 0.05}
 REST_SECONDS = 0.01  # before a turn on the CPU, until the last contender's threads stop spinning
+SHORT_SECONDS = 0.1
 LEAST_GPU_STEPS = 3
 # Relative errors that pass even where stock's own are far smaller.
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3}
@@ -116,7 +117,9 @@ class Race:
 
     def warm_up(self) -> float:
         """Gives the seconds that a round takes at most."""
-        for _ in range(2 if self.setting.on_gpu else 1):
+        self.round()
+        # A short step's early calls, such as the one that captures a folded model, are not typical.
+        if self.setting.on_gpu or min(map(min, self.seconds.values()), default=0) < SHORT_SECONDS:
             self.round()
         least, total = LEAST_GPU_STEPS if self.setting.on_gpu else 1, 0.0
         for name in self.steps:
