@@ -224,7 +224,10 @@ def conv_layer(draw, scale):
     channels = [groups * draw.randint(-(-16 // groups), 48 // groups) for _ in range(2)]
     window = draw.choice([Window((1, 1)), draw.window()])
     window = window._replace(dilation=draw.choice([(1, 1), (1, 1), (2, 1)]), groups=groups)
-    module = ConvBNReLU2d(*channels, *window, relu=draw.chance(), **norm_options(draw))
+    options = {"bias": draw.chance(), "relu": draw.chance(), **norm_options(draw)}
+    module = ConvBNReLU2d(*channels, *window, **options)
+    if options["bias"]:  # with a batch's own statistics, its true gradient is zero
+        module[0].bias.requires_grad_(False)
     if draw.chance():
         module.to(memory_format=torch.channels_last)
     size = [2 * window.kernel[axis] + draw.randint(2, 4) * window.stride[axis] for axis in (0, 1)]

@@ -95,8 +95,12 @@ void* Call::admit(const char* name, const Argument& tensor, SizesRef sizes, Acce
   }
   void* data =
       access == kWrite ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-  STD_TORCH_CHECK(data != nullptr, name, " has no storage");
-  buffers.push_back({data, span * tensor.element_size(), access == kWrite});
+  const int64_t element_size = tensor.element_size();
+  int64_t stored = 0;
+  aoti_torch_get_storage_size(tensor.get(), &stored);
+  STD_TORCH_CHECK(data != nullptr && (tensor.storage_offset() + span) * element_size <= stored,
+                  name, " has no storage, or too little");
+  buffers.push_back({data, size_t(span * element_size), access == kWrite});
   if (access == kWrite && device_.is_cpu()) prefer_huge_pages(data, buffers.back().bytes);
   return data;
 }
@@ -196,7 +200,7 @@ Argument Call::run_for_last_allocation(const Task& task) {
 
 void* Call::allocate_bytes(size_t bytes) {
   if (!needs_tensors_ && bytes <= kSmallScratchBytes) {
-    if (void* data = std::aligned_alloc(64, bytes / 64 * 64 + 64)) {
+    if (void* data; posix_memalign(&data, 64, std::max<size_t>(bytes, 1)) == 0) {
       small_scratch_.emplace_back(data, std::free);
       buffers.push_back({data, bytes, true});
       return data;

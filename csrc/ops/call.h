@@ -86,6 +86,11 @@ DType dtype_of(const char* name, const Argument& tensor);
 // Fresh outputs cost more in page faults than in arithmetic. Huge pages cut the faults 512-fold.
 void prefer_huge_pages(const void* data, size_t bytes);
 
+// For an op that would overwrite values which it has yet to read.
+inline void check_apart(const char* name, Tensor out, Tensor input) {
+  STD_TORCH_CHECK(!out || out.data != input.data, name, " shares its memory with an input");
+}
+
 // Registers one list of implementations for both devices.
 #define PYKERNELS_IMPLEMENT(implement)                           \
   STABLE_TORCH_LIBRARY_IMPL(pykernels, CPU, m) { implement(m); } \

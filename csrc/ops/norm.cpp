@@ -116,8 +116,10 @@ void transpose(Argument x, Argument out) {
   const auto from = Activations::like(x);
   auto to = from;
   to.extent.planar = !from.extent.planar;
-  call.run(
-      TransposeTask{from.extent, call.tensor("x", x, from), call.tensor("out", out, to, kWrite)});
+  const TransposeTask task{from.extent, call.tensor("x", x, from),
+                           call.tensor("out", out, to, kWrite)};
+  check_apart("out", task.out, task.x);
+  call.run(task);
 }
 
 template <class Library>

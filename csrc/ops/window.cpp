@@ -136,6 +136,7 @@ void conv(Argument x, Optional affine, bool relu, Argument weight, Optional pack
                       out_relu,
                       call.tensor("out", out, window.out, kWrite),
                       checked_plan(call, plan, window.shape)};
+  check_apart("out", task.out, task.input.x);
   call.run(depthwise ? Task(DepthwiseTask{task}) : Task(task));
 }
 
@@ -158,6 +159,9 @@ void conv_grad(Argument grad, Optional z, Optional slopes, Argument x, Optional 
       call.tensor("input_grad", input_grad, window.in, kWrite),
       window.weights(call, "weight_grad", weight_grad, depthwise, kWrite),
       checked_plan(call, plan, window.shape, input_grad.has_value(), weight_grad.has_value())};
+  check_apart("input_grad", task.input_grad, task.gradient.grad);
+  check_apart("input_grad", task.input_grad, task.gradient.z);
+  if (weight_grad) check_apart("input_grad", task.input_grad, task.input.x);
   call.run(depthwise ? Task(DepthwiseGradTask{task}) : Task(task));
 }
 
@@ -166,9 +170,14 @@ void pool(Argument x, Optional affine, bool relu, Sizes kernel, Sizes stride, Si
   STD_TORCH_CHECK(!average || !winners, "an average pool has no winners");
   Call call(x);
   const Window window = Window::of_pool(x, kernel, stride, padding, average);
-  call.run(PoolTask{window.shape, call.normalized("x", x, affine, window.in), relu, average,
-                    call.tensor("out", out, window.out, kWrite),
-                    window.winners(call, winners, kWrite)});
+  const PoolTask task{window.shape,
+                      call.normalized("x", x, affine, window.in),
+                      relu,
+                      average,
+                      call.tensor("out", out, window.out, kWrite),
+                      window.winners(call, winners, kWrite)};
+  check_apart("out", task.out, task.input.x);
+  call.run(task);
 }
 
 void pool_grad(Argument grad, Optional winners, Sizes kernel, Sizes stride, Sizes padding,
@@ -176,10 +185,12 @@ void pool_grad(Argument grad, Optional winners, Sizes kernel, Sizes stride, Size
                bool accumulate, Optional affine_grad, Argument out) {
   Call call(grad);
   const Window window = Window::of_pool(out, kernel, stride, padding, !winners);
-  call.run(PoolGradTask{
+  const PoolGradTask task{
       window.shape, call.tensor("grad", grad, window.out), window.winners(call, winners, kRead),
       call.gate({addend, source, source_affine, output, relu, accumulate, affine_grad}, window.in),
-      call.tensor("out", out, window.in, kWrite)});
+      call.tensor("out", out, window.in, kWrite)};
+  check_apart("out", task.out, task.grad);
+  call.run(task);
 }
 
 template <class Library>
