@@ -1,7 +1,8 @@
 """Builds the op layer (pykernels._C) and one backend library per instruction set and for CUDA.
 
 Environment: PYKERNELS_CUDA=0 leaves CUDA out; PYKERNELS_CUDA_ARCHS="80 90" lists the GPUs to
-compile for; CUDA_HOME names the toolkit when its nvcc is not on the PATH.
+compile for; CUDA_HOME names the toolkit when its nvcc is not on the PATH; PYKERNELS_CXXFLAGS
+overrides our own flags for the C++ compiler.
 """
 
 import os
@@ -19,6 +20,7 @@ from torch.utils import cpp_extension
 CSRC = Path("csrc")
 INCLUDE = str(CSRC.resolve())
 FLAGS = ["-O3", "-g0", "-fvisibility=hidden"]
+LAST_FLAGS = os.environ.get("PYKERNELS_CXXFLAGS", "").split()
 OLDEST_STABLE_ABI = "0x020a000000000000"  # torch 2.10
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -64,7 +66,7 @@ def ops_extension(architectures: list[str]) -> Extension:
             ("TORCH_TARGET_VERSION", OLDEST_STABLE_ABI),
             ("PYKERNELS_CUDA_ARCHITECTURES", "_".join(architectures)),
         ],
-        extra_compile_args=[*FLAGS, "-O2"],
+        extra_compile_args=[*FLAGS, "-O2", *LAST_FLAGS],
     )
     extension.libraries = ["torch_cpu", "dl"]  # all of the stable ABI that we link to
     return extension
@@ -85,6 +87,7 @@ def cpu_extension(name: str, flags: list[str]) -> Extension:
             "-fno-wrapv",
             "-Wno-psabi",
             "-Wno-maybe-uninitialized",
+            *LAST_FLAGS,
         ],
     )
 

@@ -30,7 +30,7 @@ void pack_windows(const Reader reader, const PixelTable table, Range channels, F
     return pack_rows<kBFloat16>(factor, [&](const int64_t* rows) PYKERNELS_LAMBDA {
       // Past the last row of the factor, the table repeats it.
       return [&, cursor = TapCursor{channels},
-              pixels = table.data + rows[0]](auto body) mutable PYKERNELS_LAMBDA {
+              pixels = table.data + rows[0]](auto body) PYKERNELS_MUTABLE_LAMBDA {
         const bool ends_tap = cursor.next(reader, [&](auto value) PYKERNELS_LAMBDA {
           body([&](int i) PYKERNELS_LAMBDA { return pixels[i] < 0 ? Vec{} : value(pixels[i]); });
         });
@@ -39,7 +39,7 @@ void pack_windows(const Reader reader, const PixelTable table, Range channels, F
     });
   }
   pack_columns<kBFloat16>(factor, [&, cursor = TapCursor{channels},
-                                   pixels = table.data](auto body) mutable PYKERNELS_LAMBDA {
+                                   pixels = table.data](auto body) PYKERNELS_MUTABLE_LAMBDA {
     const bool ends_tap = cursor.next(reader, [&](auto value) PYKERNELS_LAMBDA {
       body([value, pixels](int64_t i)
                PYKERNELS_LAMBDA { return pixels[i] < 0 ? Vec{} : value(pixels[i]); });

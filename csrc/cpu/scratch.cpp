@@ -5,7 +5,10 @@
 namespace pykernels::cpu {
 namespace {
 
-constexpr int64_t kHugePage = 2 << 20, kCommonBytes = 24 << 20, kWorkerBytes = 12 << 20;
+constexpr int64_t kHugePage = 2 << 20;
+// A sanitizer has to see where each task's memory ends, so none is kept.
+constexpr int64_t kCommonBytes = kSanitized ? 0 : 24 << 20;
+constexpr int64_t kWorkerBytes = kSanitized ? 0 : 12 << 20;
 
 // Address space, of which only the pages that were used take memory.
 class Reserve {
@@ -51,7 +54,9 @@ WorkerScratch worker_scratch(Context& context, int workers, int64_t bytes) {
   // Each worker keeps its place from task to task, and so finds it in its own cache.
   char* kept = bytes <= kWorkerBytes ? worker_reserve.get(context.threads * kWorkerBytes) : nullptr;
   if (kept) return {kept, kWorkerBytes};
-  return {context.allocate<char>(workers * bytes), bytes};
+  char* fresh = context.allocate<char>(workers * bytes);
+  forbid(fresh, workers * bytes);  // until an Arena hands it out
+  return {fresh, bytes};
 }
 
 }  // namespace pykernels::cpu

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cpu/parallel.h"
+#include "cpu/sanitizer.h"
 
 namespace pykernels::cpu {
 
@@ -20,7 +21,10 @@ class Arena {
 
   template <class T>
   T* take(int64_t count) {
-    return reinterpret_cast<T*>(std::exchange(next_, next_ + round_up(count * sizeof(T), 64) + 64));
+    const int64_t bytes = count * sizeof(T), gap = kSanitized ? 1024 : 64;
+    T* array = reinterpret_cast<T*>(std::exchange(next_, next_ + round_up(bytes, 64) + gap));
+    allow(array, bytes + 64);
+    return array;
   }
 
   uintptr_t end() const { return next_; }

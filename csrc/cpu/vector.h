@@ -13,9 +13,19 @@
 #endif
 
 #include "common/tasks.h"
+#include "cpu/sanitizer.h"
 
-#define PYKERNELS_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__  // unrolled code with a check at each access takes minutes to compile
+#define PYKERNELS_LAMBDA
+#else
 #define PYKERNELS_LAMBDA __attribute__((always_inline))
+#endif
+#define PYKERNELS_INLINE inline PYKERNELS_LAMBDA
+#ifdef __clang__  // each compiler refuses the other's order
+#define PYKERNELS_MUTABLE_LAMBDA PYKERNELS_LAMBDA mutable
+#else
+#define PYKERNELS_MUTABLE_LAMBDA mutable PYKERNELS_LAMBDA
+#endif
 
 namespace pykernels::cpu {
 
@@ -276,6 +286,7 @@ PYKERNELS_INLINE void copy_short(void* to, const void* from, int bytes) {
 template <class V, class Lanes = Full>
 PYKERNELS_INLINE V load_raw(const void* from, Lanes lanes = {}) {
   V v{};
+  if constexpr (!std::is_same_v<Lanes, Full>) check_access(from, lanes * (sizeof(V) / kLanes));
   if constexpr (std::is_same_v<Lanes, Full>) {
     std::memcpy(&v, from, sizeof(V));
 #if defined(__AVX512F__)
@@ -301,6 +312,7 @@ PYKERNELS_INLINE V load_raw(const void* from, Lanes lanes = {}) {
 
 template <class V, class Lanes = Full>
 PYKERNELS_INLINE void store_raw(void* to, V v, Lanes lanes = {}) {
+  if constexpr (!std::is_same_v<Lanes, Full>) check_access(to, lanes * (sizeof(V) / kLanes));
   if constexpr (std::is_same_v<Lanes, Full>) {
     std::memcpy(to, &v, sizeof(V));
 #if defined(__AVX512F__)
@@ -329,6 +341,7 @@ template <class T, class Lanes>
 PYKERNELS_INLINE void stream(T* to, Vec v, Lanes lanes) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float> && std::is_same_v<Lanes, Full>) {
+    check_access(to, sizeof(Vec));
     if (reinterpret_cast<uintptr_t>(to) % kLine == 0) return _mm512_stream_ps(to, v);
   }
 #endif

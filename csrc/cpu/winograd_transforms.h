@@ -123,14 +123,14 @@ struct Square {
   int64_t row_pitch, column_pitch;
 
   PYKERNELS_INLINE auto reader() const {
-    return [*this, at = data](int row, int column) mutable PYKERNELS_LAMBDA {
+    return [*this, at = data](int row, int column) PYKERNELS_MUTABLE_LAMBDA {
       if (row == 0 && column > 0) at = opaque(at + column_pitch);
       return load(at + row * row_pitch);
     };
   }
 
   PYKERNELS_INLINE auto writer(bool adds = false) const {
-    return [*this, adds, at = data](int row, int column, Vec v) mutable PYKERNELS_LAMBDA {
+    return [*this, adds, at = data](int row, int column, Vec v) PYKERNELS_MUTABLE_LAMBDA {
       if (column == 0 && row > 0) at = opaque(at + row_pitch);
       store(at + column * column_pitch, adds ? v + load(at + column * column_pitch) : v);
     };
