@@ -19,6 +19,8 @@ from .specs import Conv, Form, Norm, Pair, Window
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _COMPILERS_TYPES = (FakeTensor, FunctionalTensor)  # what those are once Dynamo has finished
+# Before torch 2.14, is_exporting() is true under torch.compile too.
+_READS_FLAG = torch.__version__ < "2.14"
 # The limits of csrc/ops/window.cpp.
 _LONGEST_STEP = 1 << 20
 _MOST_POOL_TAPS = 256
@@ -46,8 +48,8 @@ def is_recorded() -> bool:
 
 
 def is_traced() -> bool:
-    # In torch 2.11, is_exporting() is true under torch.compile too.
-    return torch.compiler._is_exporting_flag or is_tracing() or is_fx_symbolic_tracing()
+    exporting = torch.compiler._is_exporting_flag if _READS_FLAG else torch.compiler.is_exporting()
+    return exporting or is_tracing() or is_fx_symbolic_tracing()
 
 
 def covers_input(x: Tensor) -> bool:

@@ -50,8 +50,10 @@ def _run_in_scope(module: fx.GraphModule) -> None:
     body = fx.GraphModule(module, copy)
 
     def fused(*inputs: Any) -> Any:
-        flag = mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # for torch 2.11
-        with nullcontext() if detect_fake_mode(inputs) is None else flag:
+        # Torch 2.11 does not set the flag while it traces this, and 2.16 does not have it.
+        is_unset = detect_fake_mode(inputs) is not None and not torch.compiler.is_compiling()
+        flag = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+        with flag if is_unset else nullcontext():
             return _results(_TracedScope(None).call(_Interpreter(body).run, *inputs))
 
     output = graph.output_node()
