@@ -130,3 +130,38 @@ def test_a_matrix_unit_gets_the_16_bit_convolutions(backend, monkeypatch):
     assert convolution.is_native(x, weight, SAME)
     assert convolution.is_native(x.bfloat16(), weight, SAME) == (backend.name != "avx512")
     check(backend, trained(ConvBNReLU2d(32, 32, 3, padding=1)), x, autocast=torch.bfloat16)
+
+
+@pytest.mark.parametrize("padding", [(1, 1), (0, 2), (3, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("batch", "channels", "size"),
+    [(14, (136, 100), (15, 13)), (4, (136, 128), (29, 28))],
+    ids=str,
+)
+def test_winograd_is_right_at_a_stride_of_two(backend, threads, batch, channels, size, padding):
+    threads(2)
+    case = (batch, *channels, *size, Window((3, 3), (2, 2), padding))
+    names = plans_of(backend, case, torch.float32) + plans_of(backend, case, torch.float32, True)
+    assert "".join(names).count("winograd strided") == 3, names
+    check_conv(backend, case, torch.float32)
+    check_conv_grad(backend, case, torch.float32, "relu")
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "padding", "dtype", "layout"),
+    [
+        (3, 7, (3, 3), torch.float32, "last"),
+        (3, 7, (0, 9), torch.bfloat16, "sliced"),
+        (11, 8, (2, 0), torch.float32, "sliced"),
+        (2, 5, (2, 1), torch.float16, "last"),
+        (4, 6, (2, 2), torch.float32, "last"),
+    ],
+    ids=str,
+)
+def test_stems_are_right_by_winograd(backend, threads, channels, taps, padding, dtype, layout):
+    threads(3)
+    case = (3, channels, 72, 45, 62, Window((taps, taps), (2, 2), padding))
+    assert "winograd" in plans_of(backend, case, dtype)[0]
+    assert "+ winograd" in plans_of(backend, case, dtype, backward=True)[0]
+    check_conv(backend, case, dtype, layout)
+    check_conv_grad(backend, case, dtype, "relu", layout)

@@ -3,13 +3,14 @@
 
 #include "cpu/kernels.h"
 #include "cpu/plan_cache.h"
+#include "cpu/space_to_depth.h"
 
 namespace pykernels::cpu {
 namespace {
 
 template <class Work>
 void run_planned(const Work& work, Context& context) {
-  work.plan.algorithm.tile ? run_winograd(work, context) : run_direct(work, context);
+  work.plan.algorithm.scheme ? run_winograd(work, context) : run_direct(work, context);
 }
 
 // Calls body(algorithm, filter, offset) for each form that a PackTask keeps, and gives their size.
@@ -35,9 +36,8 @@ std::pair<ConvProblem, ConvPlan> weight_grad_of(const WindowShape& shape,
 }
 
 std::string name_of(const ConvPlan& plan) {
-  const auto [tile, format] = plan.algorithm;
-  const std::string side = std::to_string(tile);
-  return (tile             ? "winograd " + side + "x" + side
+  const auto [scheme, format] = plan.algorithm;
+  return (scheme           ? std::string("winograd ") + scheme->name
           : plan.is_narrow ? "narrow"
                            : "direct") +
          (format.arithmetic == Arithmetic::kPaired ? " paired"
@@ -48,7 +48,8 @@ std::string name_of(const ConvPlan& plan) {
 }  // namespace
 
 void run(const PackTask& task, Context& context) {
-  const ConvProblem problem(task.shape, task.weights, false);
+  const SpaceToDepth stem(task.shape);
+  const ConvProblem problem(stem.shape(), stem.weights(task.weights, context), false);
   const Machine machine = Machine::of(context);
   const int64_t size = for_each_packing(problem, machine, [](auto...) {});
   // Packing's own scratch memory may be allocated, and the result has to be the last allocation.
@@ -60,7 +61,9 @@ void run(const PackTask& task, Context& context) {
 }
 
 void run(const ConvTask& task, Context& context) {
-  ConvProblem problem(task.shape, task.weights, false);
+  const SpaceToDepth stem(task.shape);
+  ConvProblem problem(stem.shape(), task.packed ? Weights{} : stem.weights(task.weights, context),
+                      false);
   problem.packed = bool(task.packed);
   const Machine machine = Machine::of(context);
   const ConvPlan plan = remembered<plan_conv>(problem, machine);
@@ -69,12 +72,12 @@ void run(const ConvTask& task, Context& context) {
     int64_t planned = 0;
     const int64_t size =
         for_each_packing(problem, machine, [&](Algorithm algorithm, auto, int64_t offset) {
-          if (algorithm.tile == plan.algorithm.tile) planned = offset;
+          if (algorithm.scheme == plan.algorithm.scheme) planned = offset;
         });
     check_size(task.packed, size * sizeof(float));
     packed += planned;
   }
-  const Operand input(task.shape.dtype, task.input, task.relu);
+  const Operand input = stem.input({task.shape.dtype, task.input, task.relu}, context);
   if (task.moments) {
     const MomentsEpilogue epilogue(context, plan.splits, task);
     run_planned(Convolution{problem, plan, input, epilogue, packed}, context);
@@ -86,15 +89,17 @@ void run(const ConvTask& task, Context& context) {
 
 void run(const ConvGradTask& task, Context& context) {
   const Machine machine = Machine::of(context);
-  const Operand input(task.shape.dtype, task.input, task.relu),
-      gradient(task.shape.dtype, task.gradient);
+  const Operand gradient(task.shape.dtype, task.gradient);
   const ConvProblem backward(task.shape, task.weights, true);
   ConvPlan data_plan = task.input_grad ? remembered<plan_conv>(backward, machine) : ConvPlan{};
   const GateEpilogue epilogue(context, data_plan.splits, task);
   const Convolution data{backward, data_plan, gradient, epilogue};
   bool is_shared = false;
   if (task.weight_grad) {
-    auto [problem, plan] = weight_grad_of(task.shape, task.weight_grad, machine);
+    const SpaceToDepth stem(task.shape);
+    const Operand input = stem.input({task.shape.dtype, task.input, task.relu}, context);
+    auto [problem, plan] =
+        weight_grad_of(stem.shape(), stem.room_for(task.weight_grad, context), machine);
     // This changes the plan, so it comes before any memory is laid out.
     is_shared = task.input_grad && share_a_pass(problem, plan, data_plan, machine);
     const WeightGrad result(context, problem, plan);
@@ -103,6 +108,7 @@ void run(const ConvGradTask& task, Context& context) {
                                     : Correlation{problem, plan, input, gradient, result};
     is_shared ? run_direct(weights, data, context) : run_planned(weights, context);
     result.finish(context);
+    stem.deliver(problem.weights, task.weight_grad);
   }
   if (!task.input_grad) return;
   if (!is_shared) data_plan.is_narrow ? run_narrow(data, context) : run_planned(data, context);
@@ -111,13 +117,14 @@ void run(const ConvGradTask& task, Context& context) {
 
 void run(const PlansTask& task, Context& context) {
   const Machine machine = Machine::of(context);
-  const ConvProblem forward(task.shape, {}, false), backward(task.shape, {}, true);
+  const SpaceToDepth stem(task.shape);
+  const ConvProblem forward(stem.shape(), {}, false), backward(task.shape, {}, true);
   std::string name;
   const auto add = [&](const ConvPlan& plan) {
     name += (name.empty() ? "" : " + ") + name_of(plan);
   };
   if (task.input_grad) add(plan_conv(backward, machine));
-  if (task.weight_grad) add(weight_grad_of(task.shape, {}, machine).second);
+  if (task.weight_grad) add(weight_grad_of(stem.shape(), {}, machine).second);
   if (name.empty()) add(plan_conv(forward, machine));
   *task.names = {name};
 }

@@ -49,14 +49,23 @@ double multiply_cost(Format format, double rows, double depth, int64_t columns) 
 double patch_ratio(const Grid& grid) { return grid.patch_pixels(96) / 96.0; }
 
 // Paired arithmetic pays for its packing only in products of some size.
-Algorithm algorithm_of(int tile, DType dtype, Machine machine, int64_t depth, int64_t columns) {
-  if (!tile && dtype == DType::kBFloat16 && machine.has_bf16_dot) {
-    return {tile, {Arithmetic::kDot, 512}};
+Algorithm algorithm_of(const Scheme* scheme, DType dtype, Machine machine, int64_t depth,
+                       int64_t columns) {
+  if (!scheme && dtype == DType::kBFloat16 && machine.has_bf16_dot) {
+    return {scheme, {Arithmetic::kDot, 512}};
   }
-  const int64_t fewest_columns = tile ? 96 : 64;
-  if (!machine.has_spare_adders || depth < 48 || columns < fewest_columns) return {tile, {}};
+  const int64_t fewest_columns = scheme ? 96 : 64;
+  if (!machine.has_spare_adders || depth < 48 || columns < fewest_columns) return {scheme, {}};
   // The transforms of large tiles magnify every error of the product.
-  return {tile, {Arithmetic::kPaired, 256, tile == 4 ? 1.f / 5 : 1.f / 32}};
+  return {scheme, {Arithmetic::kPaired, 256, scheme && scheme->size == 4 ? 1.f / 5 : 1.f / 32}};
+}
+
+std::vector<const Scheme*> schemes_for(const ConvProblem& problem) {
+  if (problem.is_square(3, 1)) return {&kF2x3, &kF4x3};
+  if (problem.is_square(3, 2)) return {problem.transposed ? &kSpread : &kStrided};
+  // Its seven points would magnify the errors of longer sums too much.
+  if (problem.is_square(4, 1) && problem.channels() < 48) return {&kF4x4};
+  return {};
 }
 
 // Lists the tilings of one algorithm after another, and keeps the cheapest.
@@ -101,9 +110,10 @@ class Search {
   }
 
   void winograd(Algorithm algorithm) {
-    const Tiles tiles(grid_, algorithm.tile);
-    const int64_t points = tiles.points();
-    const double used = used_points(tiles);
+    const Scheme& scheme = *algorithm.scheme;
+    const Tiles tiles(problem_, scheme);
+    const int64_t terms = scheme.terms().size();
+    const double used = used_terms(tiles), share = used / terms;
     for_each_halving(columns_, columns_, kPanel, [&](int64_t columns) {
       for (const bool is_one_block : {false, true}) {
         if (is_one_block && problem_.packed) continue;
@@ -111,30 +121,36 @@ class Search {
                        .job_channels = channels_,
                        .job_columns = columns,
                        .is_one_block = is_one_block};
-        Format& format = start.algorithm.format;
-        if (is_one_block) format.deepest = 128;  // so that a slice's points stay in L2
+        const Format format = algorithm.format;
         consider(start, tiles.count(), [&](ConvPlan& plan, int64_t rows) -> double {
-          if (is_one_block && rows * points > kMostBlockPoints) return INFINITY;
+          if (is_one_block && rows * std::max(scheme.inputs, scheme.sums) > kMostBlockPoints)
+            return INFINITY;
           // Low blocks stay in L2, and tall ones fetch a large filter less often.
-          const int64_t floats = points * channels_ * columns;
+          const int64_t floats = scheme.filters * channels_ * columns;
           const bool is_large = floats > 4 * l2_floats_ ||
                                 (rows <= 64 && floats > l2_floats_ / 2 && channels_ <= 2 * columns);
-          const int64_t tallest = (is_large ? 64 : 24) * 36 / points;
+          const int64_t tallest = (is_large ? 64 : 24) * 36 / ((scheme.inputs + scheme.sums) / 2);
           plan.row_block = is_one_block ? rows : even_block(rows, tallest, kTileRows);
           plan.column_block = even_block(columns, is_one_block ? kPanel : 256, kPanel);
           plan.filter_is_far = !is_one_block;
           const double filter = channels_ * vectors(columns), packing = pack_cost(format);
-          const double products =
-              points * multiply_cost(format, rows * used / points, channels_, columns);
+          const double products = terms * multiply_cost(format, rows * share, channels_, columns);
+          // Beyond the last cache, inputs are fetched again for each block of columns.
+          const int64_t held = scheme.inputs * plan.row_block * channels_;
+          const double again =
+              held < 6 * l2_floats_ ? 0 : 2 * kLastCacheCost * (columns / plan.column_block);
           const double input =
-              points * (kPointCost + spill_cost(points * plan.row_block * channels_)) +
-              packing * used;
+              scheme.inputs * (kPointCost + packing * share + spill_cost(held) + again);
           const double filter_spill =
-              is_one_block ? 0 : spill_cost(points * channels_ * columns_ / 2);
-          const double transform =
-              9 * kReadFilterCost + points * (kPointCost + packing + filter_spill);
-          return overlapped(products, plan, points * filter, ceil_div(rows, plan.row_block)) +
-                 rows * (input * vectors(channels_) + kPointCost * points * vectors(columns)) +
+              is_one_block ? 0 : spill_cost(scheme.filters * channels_ * columns_ / 2);
+          const double transform = problem_.shape.taps() * kReadFilterCost +
+                                   scheme.filters * (kPointCost + packing + filter_spill);
+          return overlapped(products, plan, scheme.filters * filter,
+                            ceil_div(rows, plan.row_block)) +
+                 rows * (input * vectors(channels_) + kPointCost * scheme.sums * vectors(columns)) +
+                 (columns < columns_
+                      ? kSlicingCost * problem_.pixels() / plan.splits * vectors(columns)
+                      : 0) +
                  filter_cost(plan, filter * transform);
         });
       }
@@ -165,27 +181,31 @@ class Search {
 
   void winograd_weight_grad(Algorithm algorithm) {
     const Format format = algorithm.format;
-    const Tiles tiles(grid_, algorithm.tile);
-    const int64_t points = tiles.points();
-    const double used = used_points(tiles);
+    const Scheme& scheme = *algorithm.scheme;
+    const Tiles tiles(problem_, scheme);
+    const int64_t terms = scheme.terms().size();
+    const double used = used_terms(tiles), share = used / terms;
     for_each_filter_block(algorithm, 512, [&](ConvPlan start) {
       const int64_t channels = start.job_channels, columns = start.job_columns;
       for (const int64_t tallest : {32, 64, 128}) {
+        // So few channels are bound by reading the gradient, which needs room in L2 to arrive.
+        if (channels_ < 16 && tallest > 32) break;
         consider(start, tiles.count(), [&](ConvPlan& plan, int64_t rows) {
           plan.row_block = even_block(rows, tallest, kTurnSteps);
           plan.column_block = even_block(columns, tallest > 32 ? kPanel : 64, kPanel);
-          const double spill = spill_cost(points * plan.row_block * (channels + plan.column_block));
+          const double spill = spill_cost(
+              plan.row_block * (scheme.inputs * channels + scheme.sums * plan.column_block));
           const double packing = format.arithmetic == Arithmetic::kPaired ? pack_cost(format) : 0;
           plan.channel_block = 32;
           plan.is_one_block = plan.row_block >= rows;
           const int64_t blocks = ceil_div(rows, plan.row_block);
-          return blocks * points *
-                     (multiply_cost(format, channels, rows * used / points / blocks, columns) +
-                      kPointCost / 2 * channels * vectors(columns)) +
-                 rows * (((kPointCost + spill) * points + packing * used) *
-                             (vectors(channels) + vectors(columns)) +
-                         kHaloCost * points * vectors(channels)) +
-                 kSlicingCost * rows * points * sliced_vectors(plan) + writing_cost(plan);
+          const double inputs = scheme.inputs * vectors(channels);
+          return blocks * (terms * multiply_cost(format, channels, rows * share / blocks, columns) +
+                           kPointCost / 2 * scheme.filters * channels * vectors(columns)) +
+                 rows * ((kPointCost + spill + packing * share) *
+                             (inputs + scheme.sums * vectors(columns)) +
+                         kHaloCost * inputs) +
+                 kSlicingCost * rows * scheme.filters * sliced_vectors(plan) + writing_cost(plan);
         });
       }
     });
@@ -231,15 +251,15 @@ class Search {
            (plan.job_columns < columns_ ? vectors(plan.job_columns) : 0);
   }
 
-  // The points of an average tile.
-  static double used_points(const Tiles& tiles) {
-    return 1.0 * tiles.batch * tiles.height.points() * tiles.width.points() / tiles.count();
+  // The terms of an average tile.
+  static double used_terms(const Tiles& tiles) {
+    return 1.0 * tiles.batch * tiles.height.terms() * tiles.width.terms() / tiles.count();
   }
 
   // Products that fetch a filter of so many vectors for each block.
   double overlapped(double products, const ConvPlan& plan, double filter, int64_t blocks) const {
     if (plan.is_one_block) return products;
-    const bool is_large = filter * kLanes > 8 * l2_floats_;
+    const bool is_large = filter * kLanes > 10 * l2_floats_;
     const double first = problem_.packed || is_large ? kMemoryCost : kLastCacheCost;
     const double later = filter * kLanes < l2_floats_ / 2 ? 0
                          : is_large                       ? kMemoryCost
@@ -274,11 +294,9 @@ std::vector<Algorithm> algorithms_for(const ConvProblem& problem, Machine machin
   const DType dtype = problem.shape.dtype;
   const int64_t channels = problem.channels(), columns = problem.columns();
   const int64_t taps = ceil_div(problem.shape.taps(), problem.phases());
-  std::vector algorithms{algorithm_of(0, dtype, machine, taps * channels, columns)};
-  if (problem.suits_winograd()) {
-    for (int tile : {2, 4}) {
-      algorithms.push_back(algorithm_of(tile, dtype, machine, channels, columns));
-    }
+  std::vector algorithms{algorithm_of(nullptr, dtype, machine, taps * channels, columns)};
+  for (const Scheme* scheme : schemes_for(problem)) {
+    algorithms.push_back(algorithm_of(scheme, dtype, machine, channels, columns));
   }
   return algorithms;
 }
@@ -289,18 +307,19 @@ ConvPlan plan_conv(const ConvProblem& problem, Machine machine) {
       shape.out_channels >= kLanes) {
     const int64_t window = shape.taps() * shape.in_channels;
     const double cost = multiply_cost({}, shape.out_pixels(), shape.out_channels, window);
-    return {.algorithm = algorithm_of(0, shape.dtype, machine, shape.out_channels, window),
+    return {.algorithm = algorithm_of(nullptr, shape.dtype, machine, shape.out_channels, window),
             .splits = std::clamp<int64_t>(cost / kWakingCost, 1, machine.threads),
             .is_narrow = true};
   }
   Search search(problem, machine);
   for (Algorithm algorithm : algorithms_for(problem, machine)) {
     // A few rows do not repay balancing the filter.
-    const int64_t rows = problem.pixels() / std::max(algorithm.tile * algorithm.tile, 1);
+    const int64_t rows =
+        algorithm.scheme ? Tiles(problem, *algorithm.scheme).count() : problem.pixels();
     if (!problem.packed && rows < 40 && algorithm.format.arithmetic == Arithmetic::kPaired) {
       algorithm.format = {};
     }
-    algorithm.tile ? search.winograd(algorithm) : search.direct(algorithm);
+    algorithm.scheme ? search.winograd(algorithm) : search.direct(algorithm);
   }
   return search.best();
 }
@@ -325,10 +344,12 @@ ConvPlan plan_weight_grad(const ConvProblem& problem, Machine machine) {
   Search search(problem, machine);
   const DType dtype = problem.shape.dtype;
   const int64_t pixels = problem.pixels(), columns = problem.columns();
-  search.direct_weight_grad(algorithm_of(0, dtype, machine, pixels, columns));
-  for (int tile = 2; tile <= 4 && problem.suits_winograd(); tile += 2) {
-    search.winograd_weight_grad({tile, {}});
-    const Algorithm algorithm = algorithm_of(tile, dtype, machine, pixels / tile / tile, columns);
+  search.direct_weight_grad(algorithm_of(nullptr, dtype, machine, pixels, columns));
+  for (const Scheme* scheme : schemes_for(problem)) {
+    search.winograd_weight_grad({scheme, {}});
+    if (scheme == &kF4x4) continue;
+    const Algorithm algorithm =
+        algorithm_of(scheme, dtype, machine, Tiles(problem, *scheme).count(), columns);
     if (algorithm.format.arithmetic != Arithmetic::kPlain) search.winograd_weight_grad(algorithm);
   }
   return search.best();

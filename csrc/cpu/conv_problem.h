@@ -45,9 +45,18 @@ struct ConvProblem {
     return is_so(shape.height) && is_so(shape.width);
   }
 
-  bool suits_winograd() const {
-    const auto suits = [](const Axis& axis) { return axis.taps == 3 && axis.stride == 1; };
-    return suits(shape.height) && suits(shape.width);
+  bool is_square(int64_t taps, int64_t stride) const {
+    const auto is_so = [=](const Axis& axis) { return axis.taps == taps && axis.stride == stride; };
+    return is_so(shape.height) && is_so(shape.width);
+  }
+
+  // The taps of all phases together.
+  Filter filter() const {
+    const auto whole = [&](Axis axis) {
+      axis.stride = 1;
+      return phase_of(axis, 0);
+    };
+    return Filter::of(weights, whole(shape.height), whole(shape.width), transposed);
   }
 
   ConvPhase phase(int64_t index) const {

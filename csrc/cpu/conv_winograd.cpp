@@ -1,5 +1,4 @@
-// 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3) or F(2x2, 3x3): 36 products for 16 outputs
-// or 16 for 4, one for each point of a transformed tile.
+// Convolution by one of Winograd's schemes, with a product for each of its terms.
 //
 // Output:          [tiles x channels] x [channels x columns]. A job owns a range of tiles and of
 //                  columns.
@@ -29,9 +28,8 @@ struct PerPoint {
   }
 
   // At this offset of every array.
-  template <int kSize>
-  PYKERNELS_INLINE auto reader(int64_t offset) const {
-    return Square<const float>{data + offset, (kSize + 2) * pitch, pitch}.reader();
+  PYKERNELS_INLINE auto reader(int side, int64_t offset) const {
+    return Square<const float>{data + offset, side * pitch, pitch}.reader();
   }
 };
 
@@ -50,8 +48,8 @@ struct OutputJob {
 
   const ConvPlan& plan = work.plan;
   const Format format = plan.algorithm.format;
-  const ConvPhase phase = work.problem.phase(0);
-  const Tiles tiles{phase.grid, plan.algorithm.tile};
+  const Scheme& scheme = *plan.algorithm.scheme;
+  const Tiles tiles{work.problem, scheme};
   const Range own = Range{0, tiles.count()}.part(job.split, plan.splits);
   const Range channels = job.block.channels, columns = job.block.columns;
   const int64_t column_blocks = ceil_div(columns.size(), plan.column_block);
@@ -68,8 +66,9 @@ struct OutputJob {
       }
       for (int64_t index = 0; index < column_blocks; ++index) {
         plan.is_one_block ? multiply_by_own(block, index) : multiply_by_shared(block, range, index);
-        with_tile_size(tiles.size(), [&](auto size) {
-          store<size()>(block, columns.block(index, plan.column_block), range.begin == own.begin);
+        with_scheme(scheme, [&]<class W>(W) {
+          store<W::output>(block, columns.block(index, plan.column_block),
+                           range.begin == own.begin);
         });
       }
     });
@@ -77,12 +76,12 @@ struct OutputJob {
 
   Factor inputs_at(int point) const { return layout.at(scratch.inputs[point]); }
 
-  // The point's product, less its right factor.
-  Product product_at(const TileBlock& block, int point) const {
-    Range slots = block.slots_with(point);
+  // The term's product, less its right factor.
+  Product product_of(const TileBlock& block, const Scheme::Term& term) const {
+    Range slots = block.slots_with(term);
     if (slots.size() > 0) slots.begin -= slots.begin % kTileRows;
-    return {inputs_at(point).part(slots), layout, scratch.sums[point] + slots.begin * sums_pitch,
-            sums_pitch};
+    return {inputs_at(term.input).part(slots), layout,
+            scratch.sums[term.sum] + slots.begin * sums_pitch, sums_pitch, !term.opens_sum};
   }
 
   void foresee_outputs(Range range, Range part) {
@@ -98,15 +97,16 @@ struct OutputJob {
     foresee_outputs(range, part);
     tiles.for_each_input_run(own.after(range).part(index, column_blocks),
                              [&](PixelRun run) { work.input.foresee(lookahead, run, channels); });
-    lookahead.spread_over(tiles.points() *
+    lookahead.spread_over(scheme.terms().size() *
                           turns_of(format, range.size(), part.size(), channels.size()));
-    for (int point = 0; point < tiles.points(); ++point) {
-      Product product = product_at(block, point);
-      if (index == 0) pack_in_place(product.a);
-      product.b = filter[point].part(part);
-      if (plan.filter_is_far) {
+    for (const Scheme::Term& term : scheme.terms()) {
+      Product product = product_of(block, term);
+      if (index == 0 && term.opens_input) pack_in_place(product.a);
+      product.b = filter[term.filter].part(part);
+      const bool is_last = &term == &scheme.terms().back();
+      if (plan.filter_is_far && (term.opens_filter || is_last || (&term + 1)->opens_filter)) {
         product.next_b =
-            (point + 1 < tiles.points() ? filter[point + 1].part(part) : filter[0].part(next)).data;
+            (is_last ? filter[0].part(next) : filter[(&term + 1)->filter].part(part)).data;
       }
       multiply(product, lookahead);
     }
@@ -115,50 +115,62 @@ struct OutputJob {
   void multiply_by_own(const TileBlock& block, int64_t index) {
     const Range part = columns.block(index, plan.column_block);
     const Factor whole = filter[0];
+    const Filter taps = work.problem.filter();
     for (int64_t slice = 0; slice < whole.slices(); ++slice) {
       const Range depth = whole.slice_range(slice);
       const PackedFilter packed =
-          PackedFilter(plan.algorithm, 9, depth.size(), part.size()).at(scratch.filter);
-      packed.fill(phase.filter, {depth, part}, scratch.taps);
+          PackedFilter(plan.algorithm, taps.taps(), depth.size(), part.size()).at(scratch.filter);
+      packed.fill(taps, {depth, part}, scratch.taps);
 
       Lookahead& lookahead = scratch.lookahead;
       const bool is_last = depth.end == channels.end;
       lookahead.clear();
       if (is_last) foresee_outputs(own, part);
-      foresee(lookahead, phase.filter,
+      foresee(lookahead, taps,
               {whole.slice_range(is_last ? 0 : slice + 1), is_last ? columns.after(part) : part});
-      lookahead.spread_over(tiles.points() *
+      lookahead.spread_over(scheme.terms().size() *
                             turns_of(format, own.size(), part.size(), depth.size()));
-      for (int point = 0; point < tiles.points(); ++point) {
-        Product product = product_at(block, point);
+      for (const Scheme::Term& term : scheme.terms()) {
+        Product product = product_of(block, term);
         product.a = product.a.slice(slice);
-        product.b = packed[point];
-        product.accumulate = slice > 0;
-        if (index == 0) pack_in_place(product.a);
-        pack_in_place(product.b);
+        product.b = packed[term.filter];
+        product.accumulate |= slice > 0;
+        if (index == 0 && term.opens_input) pack_in_place(product.a);
+        if (term.opens_filter) pack_in_place(product.b);
         multiply(product, lookahead);
       }
     }
   }
 
   // The sums at a point that a tile skips are stale, and reach only outputs that it drops.
-  template <int kSize>
+  template <auto kTransform>
   void store(const TileBlock& block, Range part, bool opens) const {
+    constexpr int kSide = kGives<kTransform>;
     const int64_t pitch = sums_pitch;
     const PerPoint sums = scratch.sums;
-    int64_t pixels[kOutputBatch + kSize * kSize], count = 0;
+    int64_t pixels[kOutputBatch + kSide * kSide], count = 0;
     for (const TileBlock::Entry& tile : block.entries()) {
-      // Rows are written in order, so each overwrites what the last had past the tile's edge.
+      const Range ys = tiles.height.pixels(tile.rows), xs = tiles.width.pixels(tile.columns);
+      // Results are written in order, so later ones overwrite those that are outside the tile.
       float* out = scratch.outputs + count * pitch;
-      const int64_t first = tile.slot * pitch, row_pitch = tile.columns.size() * pitch;
+      const int64_t first = tile.slot * pitch, row_pitch = xs.size() * pitch;
+      const int64_t top = tiles.height.dropped(tile.rows), left = tiles.width.dropped(tile.columns);
       for (int64_t offset = 0; offset < part.size(); offset += kLanes) {
-        transform_square<kSize + 2, Winograd<kSize>::output>(
-            sums.reader<kSize>(first + offset),
-            Square<float>{out + offset, row_pitch, pitch}.writer());
+        const auto reader = sums.reader(kTakes<kTransform>, first + offset);
+        if constexpr (kSide == kSpread.size * kSpread.spread) {
+          transform_square<kTransform>(reader, [&](int row, int column, Vec v) PYKERNELS_LAMBDA {
+            cpu::store(out + offset + std::max<int64_t>(row - top, 0) * row_pitch +
+                           std::max<int64_t>(column - left, 0) * pitch,
+                       v);
+          });
+        } else {
+          transform_square<kTransform>(reader,
+                                       Square<float>{out + offset, row_pitch, pitch}.writer());
+        }
       }
-      for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
-        const int64_t start = phase.pixel(tile.image, row, tile.columns.begin);
-        for (int64_t i = 0; i < tile.columns.size(); ++i) pixels[count++] = start + i;
+      for (int64_t row = ys.begin; row < ys.end; ++row) {
+        const int64_t start = tiles.pixel(tile.image, row, xs.begin);
+        for (int64_t i = 0; i < xs.size(); ++i) pixels[count++] = start + i;
       }
       if (count < kOutputBatch && &tile != &block.entries().back()) continue;
       work.epilogue.store({scratch.outputs, pitch, pixels, std::exchange(count, 0), part},
@@ -184,7 +196,8 @@ struct WeightJob {
   const ConvPlan& plan = work.plan;
   const Format format = plan.algorithm.format;
   const Job job = plan.job(work.problem, index);
-  const Tiles tiles{work.problem.phase(0).grid, plan.algorithm.tile};
+  const Scheme& scheme = *plan.algorithm.scheme;
+  const Tiles tiles{work.problem, scheme};
   const Range own = Range{0, tiles.count()}.part(job.split, plan.splits);
   const Range channels = job.block.channels, columns = job.block.columns;
   const int64_t column_blocks = ceil_div(columns.size(), plan.column_block);
@@ -203,9 +216,9 @@ struct WeightJob {
         foresee(range, i);
         for_each_block({0, channels.size()}, plan.channel_block, [&](Range few) {
           multiply_points(block, layout, few, part.size(), i == 0);
-          with_tile_size(tiles.size(), [&](auto size) {
-            add_taps<size()>(few, part.size(), work.result.matrix(index, worker, i),
-                             range.begin > own.begin);
+          with_forward_scheme(scheme, [&]<class W>(W) {
+            add_taps<W::filter_grad>(few, part.size(), work.result.matrix(index, worker, i),
+                                     range.begin > own.begin);
           });
         });
         if (range.end == own.end) work.result.done(index, worker, i);
@@ -215,29 +228,30 @@ struct WeightJob {
 
   void multiply_points(const TileBlock& block, Factor layout, Range few, int64_t width,
                        bool packs_inputs) {
-    for (int point = 0; point < tiles.points(); ++point) {
+    for (const Scheme::Term& term : scheme.terms()) {
       // The header of a factor that starts at a later slot takes the place of those before it.
-      const Range slots = block.slots_with(point);
+      const Range slots = block.slots_with(term);
       layout.depth = slots.size();
-      const Factor inputs = layout.at(scratch.inputs[point] + slots.begin * kLanes).part(few);
+      const Factor inputs = layout.at(scratch.inputs[term.input] + slots.begin * kLanes).part(few);
       const Factor gradients =
-          layout.at(scratch.gradients[point] + slots.begin * kLanes).part({0, width});
+          layout.at(scratch.gradients[term.sum] + slots.begin * kLanes).part({0, width});
       if (packs_inputs) pack_in_place(inputs);
-      if (few.begin == 0) pack_in_place(gradients);
-      multiply({inputs, gradients, scratch.sums[point], sums_pitch}, scratch.lookahead);
+      if (few.begin == 0 && term.opens_sum) pack_in_place(gradients);
+      multiply({inputs, gradients, scratch.sums[term.filter], sums_pitch, !term.opens_filter},
+               scratch.lookahead);
     }
   }
 
-  template <int kSize>
+  template <auto kTransform>
   void add_taps(Range few, int64_t width, float* matrix, bool adds) const {
     const int64_t pitch = sums_pitch, tap_pitch = channels.size() * pitch;
     const PerPoint sums = scratch.sums;
     for (int64_t row = 0; row < few.size(); ++row) {
       float* out = matrix + (few.begin + row) * pitch;
       for (int64_t offset = 0; offset < width; offset += kLanes) {
-        transform_square<kSize + 2, Winograd<kSize>::filter_grad>(
-            sums.reader<kSize>(row * pitch + offset),
-            Square<float>{out + offset, 3 * tap_pitch, tap_pitch}.writer(adds));
+        transform_square<kTransform>(
+            sums.reader(kTakes<kTransform>, row * pitch + offset),
+            Square<float>{out + offset, kGives<kTransform> * tap_pitch, tap_pitch}.writer(adds));
       }
     }
   }
@@ -253,7 +267,7 @@ struct WeightJob {
     tiles.for_each_output_run(is_last ? next : range, [&](PixelRun run) {
       work.gradient.foresee(lookahead, run, next_columns);
     });
-    lookahead.spread_over(tiles.points() *
+    lookahead.spread_over(scheme.terms().size() *
                           turns_of(format, channels.size(), plan.column_block, range.size()));
   }
 };
@@ -264,30 +278,31 @@ void run_winograd(const Convolution& work, Context& context) {
   const ConvProblem& problem = work.problem;
   const ConvPlan& plan = work.plan;
   const int64_t jobs = plan.jobs(problem), channels = problem.channels(), rows = plan.row_block;
+  const Scheme& scheme = *plan.algorithm.scheme;
+  const int64_t taps = problem.shape.taps();
   PackedFilter filter =
-      PackedFilter(plan.algorithm, 9, channels, problem.columns()).at(work.packed);
+      PackedFilter(plan.algorithm, taps, channels, problem.columns()).at(work.packed);
   if (!work.packed && !plan.is_one_block) {
     filter = filter.at(common_scratch(context, Common::kFilter, filter.size()));
-    filter.pack(problem.phase(0).filter, context);
+    filter.pack(problem.filter(), context);
   }
 
-  const int points = plan.algorithm.points();
   const int64_t pitch = padded_pitch(plan.column_block);
-  const PackedFilter own(plan.algorithm, 9, filter[0].slice_depth, plan.column_block);
+  const PackedFilter own(plan.algorithm, taps, filter[0].slice_depth, plan.column_block);
   const int64_t inputs_size = Factor::rows(plan.algorithm.format, rows, channels).size();
   const int64_t sums_size = round_up(rows, 2) * pitch;
-  const bool reuses =
-      plan.column_block >= plan.job_columns && (!plan.is_one_block || filter[0].slices() == 1);
+  const bool reuses = scheme.is_one_to_one() && plan.column_block >= plan.job_columns &&
+                      (!plan.is_one_block || filter[0].slices() == 1);
   const PerWorker scratch(context, jobs, [&](Arena& arena) {
     // If inputs are multiplied only once, each point's sums take the place of the point before it.
-    const PerPoint sums(arena, points + reuses,
+    const PerPoint sums(arena, scheme.sums + reuses,
                         reuses ? std::max(inputs_size, sums_size) : sums_size);
     return OutputJob::Scratch{
         Lookahead(arena),
         arena.take<TileBlock::Entry>(rows),
-        reuses ? sums.from(1) : PerPoint(arena, points, inputs_size),
+        reuses ? sums.from(1) : PerPoint(arena, scheme.inputs, inputs_size),
         sums,
-        arena.take<float>((OutputJob::kOutputBatch + points) * pitch),
+        arena.take<float>((OutputJob::kOutputBatch + scheme.sums) * pitch),
         arena.take<float>(plan.is_one_block ? own.size() : 0),
         arena.take<float>(plan.is_one_block ? own.scratch_size(plan.column_block) : 0)};
   });
@@ -299,16 +314,16 @@ void run_winograd(const Convolution& work, Context& context) {
 void run_winograd(const Correlation& work, Context& context) {
   const ConvPlan& plan = work.plan;
   const int64_t jobs = plan.jobs(work.problem);
-  const int points = plan.algorithm.points();
+  const Scheme& scheme = *plan.algorithm.scheme;
   const auto size = [&](int64_t count) {
     return Factor::columns(plan.algorithm.format, count, plan.row_block).size();
   };
   const PerWorker scratch(context, jobs, [&](Arena& arena) {
     return WeightJob::Scratch{
         Lookahead(arena), arena.take<TileBlock::Entry>(plan.row_block),
-        PerPoint(arena, points, size(plan.job_channels)),
-        PerPoint(arena, points, size(plan.column_block)),
-        PerPoint(arena, points, plan.channel_block * padded_pitch(plan.column_block))};
+        PerPoint(arena, scheme.inputs, size(plan.job_channels)),
+        PerPoint(arena, scheme.sums, size(plan.column_block)),
+        PerPoint(arena, scheme.filters, plan.channel_block * padded_pitch(plan.column_block))};
   });
   run_jobs(context, jobs, [&](int64_t index, int worker) {
     WeightJob{work, index, worker, scratch[worker]}.run();

@@ -81,6 +81,7 @@ struct RegisterTile {
   template <bool kPairs>
   PYKERNELS_INLINE void accumulate(const Panel& panel, const char* ahead,
                                    Lookahead::Stream stream) {
+    if (panel.turns == 0) stream.turn();
     for (int turn = panel.turns; turn > 0; --turn) {
       stream.turn();
       const char* line = std::exchange(ahead, ahead + panel.ahead_bytes);
@@ -164,9 +165,9 @@ using TileFunction = bool (*)(const Panel&, const float*, float*, const char*, L
 
 template <Arithmetic kArithmetic, bool kPairs, bool kByRows, int kVectors, int kRows = kTileRows>
 PYKERNELS_INLINE TileFunction tile_function(int64_t rows) {
-  if constexpr (kByRows && kRows > 2) {
-    if (rows <= kRows - 2)
-      return tile_function<kArithmetic, kPairs, true, kVectors, kRows - 2>(rows);
+  constexpr int kFewer = kRows - (kByRows ? 2 : 4);
+  if constexpr (kFewer > 0) {
+    if (rows <= kFewer) return tile_function<kArithmetic, kPairs, kByRows, kVectors, kFewer>(rows);
   }
   return multiply_tile<kArithmetic, kPairs, kByRows, kRows, kVectors>;
 }
@@ -191,7 +192,7 @@ PYKERNELS_INLINE void multiply_panel(const Panel& panel, int64_t vectors, const 
     const float* header = kByRows ? first + row / kTileRows * a.unit_pitch
                                   : first + row / kLanes * a.unit_pitch + row % kLanes;
     const int64_t rows = a.count - row;
-    Lookahead::Stream stream = lookahead.take(panel.turns);
+    Lookahead::Stream stream = lookahead.take(std::max(panel.turns, 1));
     bool done = false;
     if (kPairs && failures < 2) {
       done = tile_function<kArithmetic, kPairs, kByRows, kVectors>(rows)(panel, header, c, ahead,

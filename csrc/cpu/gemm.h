@@ -36,7 +36,7 @@ constexpr int64_t widest_pitch(int64_t columns) { return round_up(columns, kLane
 // How often a product of this size turns to its Lookahead.
 inline int64_t turns_of(Format format, int64_t rows, int64_t columns, int64_t depth) {
   return ceil_div(rows, kTileRows) * ceil_div(columns, kPanel) *
-         (depth / format.values_per_step() / kTurnSteps);
+         std::max<int64_t>(depth / format.values_per_step() / kTurnSteps, 1);
 }
 
 // C = A B, or C += A B.

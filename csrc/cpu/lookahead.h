@@ -68,7 +68,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kCapacity = 8192, kFastestPace = 16, kFraction = 256;
+  static constexpr int kCapacity = 32768, kFastestPace = 16, kFraction = 256;
   static constexpr int kSlack = 24;  // a tile has fewer turns, and takes less past the end
 
   uintptr_t* lines_;

@@ -8,16 +8,16 @@ namespace {
 
 constexpr int64_t kPieceFloats = 48 << 10;  // of a filter that are packed at a time, within L2
 
-template <int kSize>
+template <auto kTransform>
 void transform_filter(const Matrix taps, const Factor out, const int64_t point_pitch) {
   const int64_t tap_pitch = out.depth * kLanes;
   for (int64_t unit = 0; unit * kLanes < out.count; ++unit) {
     const float* from = taps.data + unit * taps.run_pitch;
     float* to = out.unit(0, unit) + kHeader;
     for (int64_t i = 0; i < tap_pitch; i += kLanes) {
-      transform_square<3, Winograd<kSize>::filter>(
-          Square<const float>{from + i, 3 * tap_pitch, tap_pitch}.reader(),
-          Square<float>{to + i, (kSize + 2) * point_pitch, point_pitch}.writer());
+      transform_square<kTransform>(
+          Square<const float>{from + i, kTakes<kTransform> * tap_pitch, tap_pitch}.reader(),
+          Square<float>{to + i, kGives<kTransform> * point_pitch, point_pitch}.writer());
     }
   }
 }
@@ -27,11 +27,11 @@ void transform_filter(const Matrix taps, const Factor out, const int64_t point_p
 PackedFilter::PackedFilter(Algorithm algorithm, int64_t taps, int64_t channels, int64_t columns)
     : algorithm_(algorithm),
       taps_(taps),
-      first_(Factor::columns(algorithm.format, columns, (algorithm.tile ? 1 : taps) * channels)),
+      first_(Factor::columns(algorithm.format, columns, (algorithm.scheme ? 1 : taps) * channels)),
       pitch_(point_spacing(first_.size())) {}
 
 int64_t PackedFilter::scratch_size(int64_t columns) const {
-  return filter_size(algorithm_.tile ? taps_ * first_.slice_depth : first_.depth, columns);
+  return filter_size(algorithm_.scheme ? taps_ * first_.slice_depth : first_.depth, columns);
 }
 
 PackedFilter PackedFilter::part(int64_t slice, Range columns) const {
@@ -42,9 +42,9 @@ PackedFilter PackedFilter::part(int64_t slice, Range columns) const {
 
 void PackedFilter::fill(const Filter& filter, FilterBlock block, float* scratch) const {
   const Matrix taps = read_filter(filter, block, scratch);
-  if (!algorithm_.tile) return cpu::pack(taps, first_);
-  with_tile_size(algorithm_.tile,
-                 [&](auto size) { transform_filter<size()>(taps, first_, pitch_); });
+  if (!algorithm_.scheme) return cpu::pack(taps, first_);
+  with_scheme(*algorithm_.scheme,
+              [&]<class W>(W) { transform_filter<W::filter>(taps, first_, pitch_); });
 }
 
 void PackedFilter::pack(const Filter& filter, Context& context) const {
@@ -67,7 +67,7 @@ void PackedFilter::pack(const Filter& filter, Context& context) const {
           is_cut_by_channel() ? first_.slice_range(slice) : Range{0, first_.depth / taps_};
       const PackedFilter own = part(slice, columns);
       own.fill(filter, {channels, columns}, scratch[worker]);
-      for (int point = 0; algorithm_.tile && point < algorithm_.points(); ++point) {
+      for (int point = 0; algorithm_.scheme && point < algorithm_.points(); ++point) {
         pack_in_place(own[point]);
       }
     });

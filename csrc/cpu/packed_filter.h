@@ -3,14 +3,15 @@
 #pragma once
 
 #include "cpu/conv_problem.h"
+#include "cpu/winograd_scheme.h"
 
 namespace pykernels::cpu {
 
 struct Algorithm {
-  int tile;  // the side of Winograd's output tile, or 0 for a direct convolution
+  const Scheme* scheme;  // Winograd's, or null for a direct convolution
   Format format;
 
-  int points() const { return (tile + 2) * (tile + 2); }
+  int points() const { return scheme ? scheme->filters : 1; }  // of the filter
 };
 
 // All of a filter, or one block of it.
@@ -18,7 +19,7 @@ class PackedFilter {
  public:
   PackedFilter(Algorithm algorithm, int64_t taps, int64_t channels, int64_t columns);
 
-  int64_t size() const { return pitch_ * (algorithm_.tile ? algorithm_.points() : 1); }
+  int64_t size() const { return pitch_ * algorithm_.points(); }
   int64_t scratch_size(int64_t columns) const;
 
   PackedFilter at(const float* data) const {
@@ -37,7 +38,7 @@ class PackedFilter {
   void pack(const Filter& filter, Context& context) const;
 
  private:
-  bool is_cut_by_channel() const { return algorithm_.tile || taps_ == 1; }  // into its slices
+  bool is_cut_by_channel() const { return algorithm_.scheme || taps_ == 1; }  // into its slices
   PackedFilter part(int64_t slice, Range columns) const;
 
   Algorithm algorithm_;

@@ -40,7 +40,7 @@ class Reserve {
   int64_t bytes_ = 0;
 };
 
-thread_local Reserve common_reserves[2], worker_reserve;
+thread_local Reserve common_reserves[3], worker_reserve;
 
 }  // namespace
 

@@ -34,7 +34,7 @@ class Arena {
 };
 
 // Memory for one purpose lasts until it is next asked for.
-enum class Common { kFilter, kWeightGrad };
+enum class Common { kFilter, kWeightGrad, kInput };
 float* common_scratch(Context& context, Common purpose, int64_t floats);
 
 struct WorkerScratch {

@@ -14,10 +14,13 @@ struct Reach {
 
   // Where only outputs past the edge would read, the last pixel repeats. A step down to zero would
   // put rounding errors into an otherwise constant output.
-  static Reach of_input(const Axis& axis, Range outputs) {
+  static Reach of_input(const TileAxis& tiles, Range outputs) {
+    const Axis& axis = tiles.axis;
+    const int64_t first = tiles.origin(outputs) * axis.stride;
+    const int64_t last = (axis.output - 1) * axis.stride + axis.taps - 1;
     Reach reach;
     for (int i = 0; i < kCount; ++i) {
-      const int64_t position = std::min(outputs.begin + i, axis.output + 1) - axis.padding;
+      const int64_t position = std::clamp<int64_t>(first + i, 0, last) - axis.padding;
       reach.positions[i] = std::clamp<int64_t>(position, 0, axis.input - 1);
       reach.zeros |= (reach.positions[i] != position) << i;
     }
@@ -37,8 +40,8 @@ struct Reach {
 TileBlock::TileBlock(const Tiles& tiles, Range block, Entry* storage)
     : tiles_(tiles), entries_(storage, block.size()) {
   const auto kind_of = [&](const Entry& tile) {
-    const bool is_high = tile.rows.size() == tiles.size(),
-               is_wide = tile.columns.size() == tiles.size();
+    const bool is_high = tile.rows.size() == tiles.scheme.size,
+               is_wide = tile.columns.size() == tiles.scheme.size;
     return is_high ? int{is_wide} : 3 - is_wide;
   };
   tiles.for_each_run(block, [&](int64_t image, int64_t row, Range columns) {
@@ -54,23 +57,14 @@ TileBlock::TileBlock(const Tiles& tiles, Range block, Entry* storage)
   }
 }
 
-Range TileBlock::slots_with(int point) const {
-  const int side = tiles_.side();
-  const bool needs_height = point >= side * (side - 1), needs_width = (point + 1) % side == 0;
-  return {needs_width ? ends_[0] : 0, ends_[needs_height ? 1 : needs_width ? 2 : 3]};
+Range TileBlock::slots_with(const Scheme::Term& term) const {
+  return {term.needs_width ? ends_[0] : 0, ends_[term.needs_height ? 1 : term.needs_width ? 2 : 3]};
 }
 
-template <int kSize, bool kIsInput>
+template <auto kTransform, bool kIsInput>
 void TileBlock::transform(const Operand& operand, const Range channels, const Factor out,
                           const int64_t point_pitch) const {
-  constexpr int kSide = kSize + 2, kIn = kIsInput ? kSide : kSize;
-  constexpr auto kTransform = [] {
-    if constexpr (kIsInput) {
-      return Winograd<kSize>::input;
-    } else {
-      return Winograd<kSize>::gradient;
-    }
-  }();
+  constexpr int kSide = kGives<kTransform>, kIn = kTakes<kTransform>;
   const Axis height = tiles_.height.axis, width = tiles_.width.axis;
   const int64_t vector_pitch = out.by_rows ? kTileRows * kLanes : out.unit_pitch;
   const bool is_large =
@@ -82,9 +76,9 @@ void TileBlock::transform(const Operand& operand, const Range channels, const Fa
   operand.visit([&](auto, auto reader) {
     for (const Entry& tile : entries_) {
       using Side = Reach<kIn>;
-      Side ys = kIsInput ? Side::of_input(height, tile.rows) : Side::of_output(tile.rows);
+      Side ys = kIsInput ? Side::of_input(tiles_.height, tile.rows) : Side::of_output(tile.rows);
       const Side xs =
-          kIsInput ? Side::of_input(width, tile.columns) : Side::of_output(tile.columns);
+          kIsInput ? Side::of_input(tiles_.width, tile.columns) : Side::of_output(tile.columns);
       Mask row_counts[kIn];
       for (int i = 0; i < kIn; ++i) {
         ys.positions[i] += tile.image * (kIsInput ? height.input : height.output);
@@ -103,7 +97,7 @@ void TileBlock::transform(const Operand& operand, const Range channels, const Fa
           unroll<kSide * kSide>(
               [&](int) PYKERNELS_LAMBDA { prefetch(std::exchange(at, opaque(at + point_pitch))); });
         }
-        transform_square<kIn, kTransform>(
+        transform_square<kTransform>(
             [&](int row, int column) PYKERNELS_LAMBDA {
               const bool is_zero = xs.zeros >> column & 1;
               return is_zero
@@ -125,14 +119,14 @@ void TileBlock::transform(const Operand& operand, const Range channels, const Fa
 
 void TileBlock::transform_input(const Operand& input, Range channels, Factor out,
                                 int64_t point_pitch) const {
-  with_tile_size(tiles_.size(),
-                 [&](auto size) { transform<size(), true>(input, channels, out, point_pitch); });
+  with_scheme(tiles_.scheme,
+              [&]<class W>(W) { transform<W::input, true>(input, channels, out, point_pitch); });
 }
 
 void TileBlock::transform_gradient(const Operand& gradient, Range channels, Factor out,
                                    int64_t point_pitch) const {
-  with_tile_size(tiles_.size(), [&](auto size) {
-    transform<size(), false>(gradient, channels, out, point_pitch);
+  with_forward_scheme(tiles_.scheme, [&]<class W>(W) {
+    transform<W::gradient, false>(gradient, channels, out, point_pitch);
   });
 }
 

@@ -1,12 +1,12 @@
-// The transforms of Winograd's F(m x m, 3x3), on vectors of channels:
+// The transforms of Winograd's algorithm, on vectors of channels:
 //   output = At [(G filter Gt) * (Bt input B)] A
 //   filter gradient = Gt [sum of (Bt input B) * (A gradient At)] G
-// The last point is infinity. It serves only a tile's last output, so a shorter tile skips it.
 #pragma once
 
 #include <array>
 
 #include "cpu/vector.h"
+#include "cpu/winograd_scheme.h"
 
 namespace pykernels::cpu {
 
@@ -14,12 +14,12 @@ template <size_t N>
 using Line = std::array<Vec, N>;
 
 // input is Bt, filter is G, output is At, gradient is A and filter_grad is Gt.
-template <int kOutputs>
+template <const Scheme& kScheme>
 struct Winograd;
 
 // The points are 0, 1, -1, 2 and -1/2, which round less than the usual 0, +-1, +-2.
 template <>
-struct Winograd<4> {
+struct Winograd<kF4x3> {
   // Differences come first, so a large common offset cancels exactly at all points but one.
   static PYKERNELS_INLINE Line<6> input(const Line<6>& d) {
     const Vec e0 = d[2] - d[0], e1 = d[3] - d[1], e2 = d[4] - d[2], e3 = d[5] - d[3];
@@ -67,7 +67,7 @@ struct Winograd<4> {
 
 // The points are 0, 1 and -1.
 template <>
-struct Winograd<2> {
+struct Winograd<kF2x3> {
   static PYKERNELS_INLINE Line<4> input(const Line<4>& d) {
     return {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]};
   }
@@ -91,27 +91,137 @@ struct Winograd<2> {
   }
 };
 
-// Calls body(constant) with a tile's outputs along one side as a constant.
+// The points of F(4, 3), and -2.
+template <>
+struct Winograd<kF4x4> {
+  static PYKERNELS_INLINE Line<7> input(const Line<7>& d) {
+    Line<6> first, mixed;
+    unroll<6>([&](int i) PYKERNELS_LAMBDA { first[i] = d[i], mixed[i] = d[i + 1] + 2.f * d[i]; });
+    const Line<6> v = Winograd<kF4x3>::input(mixed);
+    return {v[0], v[1], v[2], v[3], v[4], Winograd<kF4x3>::input(first)[5], v[5]};
+  }
+
+  static PYKERNELS_INLINE Line<7> filter(const Line<4>& g) {
+    Line<7> u = gradient(g);
+    unroll<6>([&](int i) PYKERNELS_LAMBDA { u[i] *= kScales[i]; });
+    return u;
+  }
+
+  static PYKERNELS_INLINE Line<4> output(const Line<7>& m) {
+    const Vec even = m[1] + m[2], odd = m[1] - m[2], far_even = m[3] + m[5], far_odd = m[3] - m[5];
+    return {(m[0] + even) + (far_even + m[4]), odd + 2.f * far_odd - 0.5f * m[4],
+            even + 4.f * far_even + 0.25f * m[4], (odd + m[6]) + 8.f * far_odd - 0.125f * m[4]};
+  }
+
+  static PYKERNELS_INLINE Line<7> gradient(const Line<4>& y) {
+    const Line<6> v = Winograd<kF4x3>::gradient(y);
+    return {v[0], v[1], v[2], v[3], v[4], (y[0] + 4.f * y[2]) - 2.f * (y[1] + 4.f * y[3]), v[5]};
+  }
+
+  static PYKERNELS_INLINE Line<4> filter_grad(Line<7> u) {
+    unroll<6>([&](int i) PYKERNELS_LAMBDA { u[i] *= kScales[i]; });
+    return output(u);
+  }
+
+ private:
+  static constexpr float kScales[] = {1.f / 2, -1.f / 9, 1.f / 3, 1.f / 60, -32.f / 45, -1.f / 36};
+};
+
+// The points are 0, 1, -1 and 2. The middle tap is the second of a pair whose first is zero. Bt has
+// all the scales, so that this tap is the same filter at each of its points.
+template <>
+struct Winograd<kStrided> {
+  static PYKERNELS_INLINE Line<5> of_pairs(const Line<5>& d) {
+    const Vec e0 = d[2] - d[0], e1 = d[3] - d[1], e2 = d[4] - d[2], sixth = e1 * (1.f / 6);
+    return {0.5f * e1 - e0, 0.5f * ((d[2] + d[1]) - e1), 0.5f * (d[2] - d[1]) - sixth, sixth,
+            e2 - 2.f * e1};
+  }
+
+  static PYKERNELS_INLINE Line<9> input(const Line<9>& d) {
+    const Line<5> outer = of_pairs({d[0], d[2], d[4], d[6], d[8]});
+    const Line<5> middle = of_pairs({Vec{}, d[1], d[3], d[5], d[7]});
+    return {outer[0],  outer[1],   outer[2],        outer[3], outer[4],
+            middle[1], -middle[2], 2.f * middle[3], middle[4]};
+  }
+
+  static PYKERNELS_INLINE Line<6> filter(const Line<3>& g) {
+    return {g[0], g[0] + g[2], g[0] - g[2], g[0] + 2.f * g[2], g[2], g[1]};
+  }
+
+  static PYKERNELS_INLINE Line<4> output(const Line<5>& m) {
+    const Vec even = m[1] + m[2], odd = m[1] - m[2];
+    return {(m[0] + m[3]) + even, odd + 2.f * m[3], even + 4.f * m[3], (odd + m[4]) + 8.f * m[3]};
+  }
+
+  static PYKERNELS_INLINE Line<5> gradient(const Line<4>& y) {
+    const Line<6> v = Winograd<kF4x3>::gradient(y);
+    return {v[0], v[1], v[2], v[3], v[5]};
+  }
+
+  static PYKERNELS_INLINE Line<3> filter_grad(const Line<6>& u) {
+    return {(u[0] + u[3]) + (u[1] + u[2]), u[5], ((u[1] - u[2]) + u[4]) + 2.f * u[3]};
+  }
+};
+
+// Here the middle tap is the first of its pair. There is no weight gradient by this scheme.
+template <>
+struct Winograd<kSpread> {
+  static PYKERNELS_INLINE Line<5> input(const Line<5>& d) {
+    return Winograd<kStrided>::of_pairs(d);
+  }
+  static PYKERNELS_INLINE Line<6> filter(const Line<3>& g) { return Winograd<kStrided>::filter(g); }
+
+  static PYKERNELS_INLINE Line<8> output(const Line<9>& m) {
+    const Line<4> outer = Winograd<kStrided>::output({m[0], m[1], m[2], m[3], m[4]});
+    const Line<4> middle = Winograd<kStrided>::output({m[5], m[6], m[7], m[8], broadcast(-0.f)});
+    return {middle[0], outer[0], middle[1], outer[1], middle[2], outer[2], middle[3], outer[3]};
+  }
+};
+
+// Calls body(Winograd<scheme>{}), for a scheme that has a weight gradient or for any.
 template <class Body>
-PYKERNELS_INLINE void with_tile_size(int size, Body body) {
-  size == 4 ? body(std::integral_constant<int, 4>{}) : body(std::integral_constant<int, 2>{});
+PYKERNELS_INLINE void with_forward_scheme(const Scheme& scheme, Body body) {
+  if (&scheme == &kF2x3) return body(Winograd<kF2x3>{});
+  if (&scheme == &kF4x3) return body(Winograd<kF4x3>{});
+  if (&scheme == &kF4x4) return body(Winograd<kF4x4>{});
+  body(Winograd<kStrided>{});
 }
 
-// Applies a transform of kIn vectors down the columns of a square and then along its rows. It calls
+template <class Body>
+PYKERNELS_INLINE void with_scheme(const Scheme& scheme, Body body) {
+  &scheme == &kSpread ? body(Winograd<kSpread>{}) : with_forward_scheme(scheme, body);
+}
+
+// How many vectors a transform takes and gives.
+template <auto kTransform>
+constexpr int kTakes =
+    []<class R, class A>(R (*)(A)) { return sizeof(A) / sizeof(Vec); }(kTransform);
+template <auto kTransform>
+constexpr int kGives = sizeof(kTransform({})) / sizeof(Vec);
+
+// Applies a transform down the columns of a square and then along its rows. It calls
 // read(row, column) column by column, and write(row, column, value) row by row.
-template <int kIn, auto kTransform, class Read, class Write>
+template <auto kTransform, class Read, class Write>
 PYKERNELS_INLINE void transform_square(Read read, Write write) {
-  using Result = decltype(kTransform({}));
-  constexpr int kOut = std::tuple_size_v<Result>;
-  Result half[kIn];
+  constexpr int kIn = kTakes<kTransform>, kOut = kGives<kTransform>;
+  const auto each_line = [](auto count, auto body) PYKERNELS_LAMBDA {
+    constexpr int kCount = decltype(count)::value;
+    if constexpr (kIn * kOut <= 36) {
+      unroll<kCount>(body);
+    } else {
+#pragma GCC unroll 1  // as the halfway results are far too many for registers
+      for (int i = 0; i < kCount; ++i) body(i);
+    }
+  };
+  Line<kOut> half[kIn];
   Line<kIn> line;
-  unroll<kIn>([&](int column) PYKERNELS_LAMBDA {
+  each_line(std::integral_constant<int, kIn>{}, [&](int column) PYKERNELS_LAMBDA {
     unroll<kIn>([&](int row) PYKERNELS_LAMBDA { line[row] = read(row, column); });
     half[column] = kTransform(line);
   });
-  unroll<kOut>([&](int row) PYKERNELS_LAMBDA {
+  each_line(std::integral_constant<int, kOut>{}, [&](int row) PYKERNELS_LAMBDA {
     unroll<kIn>([&](int column) PYKERNELS_LAMBDA { line[column] = half[column][row]; });
-    const Result result = kTransform(line);
+    const Line<kOut> result = kTransform(line);
     unroll<kOut>([&](int column) PYKERNELS_LAMBDA { write(row, column, result[column]); });
   });
 }
