@@ -217,9 +217,7 @@ class ConvNorm(Function):
         weight_grad = torch.empty_like(weight) if needs[5] else None
         x_sums = sums_for(affine, needs[1])
         if x_grad is not None or weight_grad is not None:
-            gate = Gate.before(Operand(x, affine, ctx.relu), x_sums)._replace(
-                addend=dense(y_grad), output=y
-            )
+            gate = Gate.before(Operand(x, affine, ctx.relu), x_sums, False, dense(y_grad), y)
             convolution.backward(gradient, operand, weight, ctx.window, gate, x_grad, weight_grad)
         residual_sums = (
             None if x_grad is None else _sum_up(x_grad, residual, residual_affine, needs[3])

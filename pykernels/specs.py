@@ -127,8 +127,14 @@ class Gate(NamedTuple):
     affine_grad: Tensor | None = None  # receives the sums
 
     @staticmethod
-    def before(operand: Operand, sums: Tensor | None, accumulate: bool = False) -> "Gate":
+    def before(
+        operand: Operand,
+        sums: Tensor | None,
+        accumulate: bool = False,
+        addend: Tensor | None = None,
+        output: Tensor | None = None,
+    ) -> "Gate":
         """Takes a gradient back through what a kernel did as it loaded `operand`."""
         x, affine, relu = operand
         source = x if affine is not None or relu else None
-        return Gate(None, source, affine, None, relu, accumulate, sums)
+        return Gate(addend, source, affine, output, relu, accumulate, sums)

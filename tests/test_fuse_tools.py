@@ -15,7 +15,8 @@ from torch.utils.checkpoint import (
 )
 
 import pykernels
-from tests.fused import check, fused_densenet, fused_net, fused_resnet, images, stock_kernels
+from pykernels import interception
+from tests.fused import Net, check, fused_densenet, fused_net, fused_resnet, images, stock_kernels
 from tests.stock import STOCK_KERNELS, Trio, deterministic, modes, trained, twin
 from tests.test_tracing import Recorder
 
@@ -170,6 +171,15 @@ def test_those_tools_compile_inside_forward(hardware, tool):
     function = INSIDE[tool]()
     model = fused_net(lambda self, x: self.tail(function(self.norm(self.conv(x)))))
     check(hardware, model, run=compiled_by("aot_eager", fullgraph=True))
+
+
+def test_a_block_of_linear_layers_runs_outside_the_mode(hardware):
+    model, modes = Net(lambda self, x: self.tail(self.block(self.norm(self.conv(x))))), []
+    model.block = nn.Sequential(*[nn.Linear(6, 6) for _ in range(4)])
+    check(hardware, pykernels.fuse(model))
+    model.block[1].register_forward_hook(lambda *_: modes.append(interception.current()))
+    assert stock_kernels(model, images()[0]) == 0
+    assert modes == [None]
 
 
 def test_a_transformer_keeps_its_fast_path():

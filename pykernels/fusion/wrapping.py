@@ -59,6 +59,8 @@ def _visit(module: nn.Module, snapshot: Snapshot | None) -> bool:
     has_layers = any([_visit(child, snapshot) for child in module.children()])
     if has_layers or isinstance(module, _BatchNorm):
         _attach(module, _Call(module, snapshot, records=True))
+    elif _is_like_a_transformer(module):
+        _attach(module, _Call(module, snapshot, records=False))
     return has_layers or isinstance(module, (_BatchNorm, nn.Conv2d))
 
 
@@ -89,6 +91,13 @@ def _runs_by_itself(module: nn.Module) -> bool:
         or hasattr(module, "_orig_mod")
         or any(isinstance(child, FoldedConv2d) for child in module.children())
     )
+
+
+def _is_like_a_transformer(module: nn.Module) -> bool:
+    """Such a block makes many calls, which the mode would only slow down."""
+    parts = list(module.modules())
+    has_norms = any("running_var" in part._buffers for part in parts)
+    return sum(isinstance(part, nn.Linear) for part in parts) >= 4 and not has_norms
 
 
 class Method:
