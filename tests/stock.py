@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models import densenet, resnet
 
@@ -318,3 +319,27 @@ def check(backend, module, *inputs, **options):
 def without_grad(module, *inputs):
     with torch.no_grad():
         return module(*inputs)
+
+
+class Recorder:
+    """A backend like aot_eager that keeps the names of the ops in each graph."""
+
+    def __init__(self):
+        self.graphs = []
+        self.backend = aot_autograd(fw_compiler=self._keep, keep_inference_input_mutations=True)
+
+    def _keep(self, graph, _):
+        self.graphs.append(graph.code)
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    def kept_our_kernels(self):
+        return self.graphs and all(
+            "pykernels" in code and not any(f"aten.{name}" in code for name in STOCK_KERNELS)
+            for code in self.graphs
+        )
+
+
+def torchscript(tool, *arguments):
+    if not hasattr(torch.jit, tool):
+        pytest.skip(f"torch {torch.__version__} has no torch.jit.{tool}")
+    return getattr(torch.jit, tool)(*arguments)

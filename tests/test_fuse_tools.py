@@ -17,8 +17,16 @@ from torch.utils.checkpoint import (
 import pykernels
 from pykernels import interception
 from tests.fused import Net, check, fused_densenet, fused_net, fused_resnet, images, stock_kernels
-from tests.stock import STOCK_KERNELS, Trio, deterministic, modes, trained, twin
-from tests.test_tracing import Recorder
+from tests.stock import (
+    STOCK_KERNELS,
+    Recorder,
+    Trio,
+    deterministic,
+    modes,
+    torchscript,
+    trained,
+    twin,
+)
 
 reentrancy = pytest.mark.parametrize("reentrant", [True, False])
 
@@ -134,8 +142,8 @@ INSIDE = {
     "vmap": lambda: torch.vmap(shifted),
     "func.grad": lambda: torch.func.grad(lambda x: x.square().sum()),
     "func.jvp": lambda: lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1],
-    "script": lambda: torch.jit.script(shifted),
-    "script-module": lambda: torch.jit.script(nn.Tanh()),
+    "script": lambda: torchscript("script", shifted),
+    "script-module": lambda: torchscript("script", nn.Tanh()),
     "compiled": lambda: torch.compile(shifted, backend="aot_eager", fullgraph=True),
     "compiled-module": lambda: torch.compile(nn.Tanh(), backend="aot_eager", fullgraph=True),
     "variable": lambda: lambda x: x * torch.autograd.Variable(x),
@@ -258,8 +266,8 @@ def test_fuse_after_compile():
 TRACERS = {
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict-export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-    "trace": torch.jit.trace,
-    "script": lambda model, _: torch.jit.script(model),
+    "trace": lambda model, x: torchscript("trace", model, x),
+    "script": lambda model, _: torchscript("script", model),
     "fx": lambda model, _: torch.fx.symbolic_trace(model),
 }
 

@@ -2,11 +2,11 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from pykernels import fold, fuse
@@ -14,15 +14,16 @@ from pykernels.models import BasicBlock, Bottleneck
 from pykernels.nn import BatchNorm1d, BatchNorm2d, BatchNorm3d, ConvBNReLU2d, LinearBNReLU
 from pykernels.nn.patterns import Chain
 from tests.stock import (
-    STOCK_KERNELS,
     FunctionalNorm,
     OpLog,
+    Recorder,
     Trio,
     arranged,
     dense_blocks,
     layer,
     modes,
     small_resnet,
+    torchscript,
     trained,
     twin,
     widening_blocks,
@@ -35,24 +36,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-class Recorder:
-    """A backend like aot_eager that keeps the names of the ops in each graph."""
-
-    def __init__(self):
-        self.graphs = []
-        self.backend = aot_autograd(fw_compiler=self._keep, keep_inference_input_mutations=True)
-
-    def _keep(self, graph, _):
-        self.graphs.append(graph.code)
-        return torch._functorch.aot_autograd.make_boxed_func(graph)
-
-    def kept_our_kernels(self):
-        return self.graphs and all(
-            "pykernels" in code and not any(f"aten.{name}" in code for name in STOCK_KERNELS)
-            for code in self.graphs
-        )
 
 
 def compiled(trio, call=nn.Module.__call__, **options):
@@ -166,13 +149,15 @@ def test_export_gives_standard_ops(training, strict):
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_jit_trace_gives_standard_ops_for_any_batch():
     model = mixed_model().eval()
-    traced = torch.jit.trace(model, torch.randn(2, 3, 40, 40))
+    traced = torchscript("trace", model, torch.randn(2, 3, 40, 40))
     assert "pykernels::" not in str(traced.inlined_graph)
     assert_same_step(traced, twin(model), torch.randn(5, 3, 48, 40))
 
 
 @pytest.mark.parametrize(("cls", "rank"), [(BatchNorm1d, 3), (BatchNorm2d, 4), (BatchNorm3d, 5)])
-@pytest.mark.parametrize("tool", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize(
+    "tool", [partial(torchscript, "script"), torch.fx.symbolic_trace], ids=["script", "fx"]
+)
 def test_scripted_and_fx_traced_batch_norms_keep_their_mode_live(tool, cls, rank):
     model = nn.Sequential(trained(cls(4)))
     stock, recorded = twin(model), tool(model)

@@ -87,9 +87,7 @@ class TorchStep(NamedTuple):
             result = results if type(results) is Tensor else results[index]
             if result.shape != memory.geometry.shape:
                 raise RuntimeError(f"{op} gave another shape than for the same arguments before")
-            if (
-                result.stride() != memory.geometry.strides
-            ):  # PyTorch has changed its kernel
+            if result.stride() != memory.geometry.strides:  # PyTorch has changed its kernel
                 result = _allocate(memory).copy_(result)
             bases[memory.base], addresses[memory.base] = result, result.data_ptr()
 
