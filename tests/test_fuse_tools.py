@@ -166,6 +166,15 @@ def test_any_tool_gets_a_real_tensor_inside_forward(hardware, tool):
     check(hardware, fused_net(lambda self, x: self.tail(function(self.norm(self.conv(x))))))
 
 
+def test_a_functions_setup_context_can_still_be_replaced(monkeypatch):
+    fused_net()
+    child, inherited = type("Child", (ReversedGradient,), {}), ReversedGradient.setup_context
+    with monkeypatch.context() as patch:
+        patch.setattr(child, "setup_context", staticmethod(print))
+        assert (child.setup_context, ReversedGradient.setup_context) == (print, inherited)
+    assert child.setup_context is inherited
+
+
 @pytest.mark.parametrize("tool", ["function", "vmap", "func.grad"])
 def test_those_tools_still_compile_elsewhere(tool):
     fused_net()

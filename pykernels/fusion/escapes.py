@@ -17,6 +17,7 @@ from torch.autograd.function import FunctionMeta
 from .compiling import begin_no_graph_in
 from .scope import paused
 
+_SETUP = "setup_context"
 _ENTRANCES = (
     (vmap, "_flat_vmap"),
     (eager_transforms, "_vjp_with_argnums"),
@@ -34,18 +35,40 @@ _ENTRANCES = (
 
 @functools.cache
 def watch() -> None:
-    FunctionMeta.__getattribute__ = _function_attribute  # type: ignore[method-assign,assignment]
+    setattr(FunctionMeta, _SETUP, _SetupContext())
     for owner, name in _ENTRANCES:
         setattr(owner, name, _unrecorded(getattr(owner, name)))
 
 
-@begin_no_graph_in
-def _function_attribute(cls: type, name: str) -> Any:
-    # `apply` looks for this before it links up the gradients.
-    if name == "setup_context" and torch._C._len_torch_function_stack():
-        with paused():
-            pass
-    return type.__getattribute__(cls, name)
+class _SetupContext:
+    """A Function's `apply` looks this attribute up before it links the gradients. Dynamo in torch
+    2.16 refuses a metaclass that has its own `__getattribute__`, so this is a descriptor."""
+
+    @begin_no_graph_in
+    def __get__(self, cls: type | None, _: type) -> Any:
+        if cls is None:
+            return self
+        if torch._C._len_torch_function_stack():
+            with paused():
+                pass
+        for base in cls.__mro__:
+            if _SETUP in vars(base):
+                value = vars(base)[_SETUP]
+                return value.__get__(None, cls) if hasattr(value, "__get__") else value
+        raise AttributeError(_SETUP)
+
+    def __set__(self, cls: type, value: Any) -> None:
+        self._stand_aside(setattr, cls, _SETUP, value)
+
+    def __delete__(self, cls: type) -> None:
+        self._stand_aside(delattr, cls, _SETUP)
+
+    def _stand_aside(self, change: Callable[..., None], *arguments: Any) -> None:
+        delattr(FunctionMeta, _SETUP)
+        try:
+            change(*arguments)
+        finally:
+            setattr(FunctionMeta, _SETUP, self)
 
 
 def _unrecorded(function: Callable[..., Any]) -> Callable[..., Any]:
