@@ -29,6 +29,8 @@ def conv_plans(
     weight: Sequence[int],
     stride: Sequence[int],
     padding: Sequence[int],
+    dilation: Sequence[int] | None,
+    groups: int,
     input_grad: bool,
     weight_grad: bool,
     /,

@@ -8,23 +8,30 @@ from . import backends, ops, selection
 from .calls import LIBRARY, LIBRARY_NAME, Backward, Forward
 from .specs import Conv, Gate, Gradient, Norm, Operand, Window
 
-DEPTHWISE_ON_CPU = True  # false only where the CUDA backend takes CPU tensors, in the simulator
+GROUPS_ON_CPU = True  # false only where the CUDA backend takes CPU tensors, in the simulator
 _LONGEST_DEPTHWISE_STRIDE = 4  # backward, the kernel multiplies the zeros in between
+_LONGEST_DILATION = 1 << 20  # the limit of csrc/ops/window.cpp
+_FEWEST_GROUP_CHANNELS = 4  # smaller groups would leave nearly all lanes empty
+
+
+def is_depthwise(weight: Tensor, window: Window) -> bool:
+    return window.groups > 1 and weight.shape[:2] == (window.groups, 1)
 
 
 def is_native(x: Tensor, weight: Tensor, window: Window) -> bool:
     kernel, stride, padding, dilation, groups = window
-    if dilation != (1, 1):
-        return False
-    if groups != 1:
-        return (
-            x.is_cpu
-            and DEPTHWISE_ON_CPU
-            and weight.shape[:2] == (groups, 1)
-            and max(stride) <= _LONGEST_DEPTHWISE_STRIDE
-            and padding[0] < kernel[0]
-            and padding[1] < kernel[1]
-        )
+    if groups != 1 or dilation != (1, 1):
+        if not (x.is_cpu and GROUPS_ON_CPU) or max(dilation) > _LONGEST_DILATION:
+            return False
+        if is_depthwise(weight, window):
+            return (
+                dilation == (1, 1)
+                and max(stride) <= _LONGEST_DEPTHWISE_STRIDE
+                and padding[0] < kernel[0]
+                and padding[1] < kernel[1]
+            )
+        if groups != 1 and min(weight.shape[0] // groups, weight.shape[1]) < _FEWEST_GROUP_CHANNELS:
+            return False
     if not x.is_cuda:
         return not backends.has_matrix_unit(x.dtype)
     # Our CUDA convolutions multiply fp32 as TF32.
@@ -35,7 +42,7 @@ def plan_name(x: Tensor, weight: Tensor, window: Window) -> str:
     """The plan of the latest forward convolution of this kind, for people to read."""
     if not is_native(x, weight, window):
         return LIBRARY_NAME
-    if window.groups > 1:
+    if is_depthwise(weight, window):
         return "depthwise"
     return selection.latest(x, weight, window) or ops.conv_plans(x, weight, window)[0]
 

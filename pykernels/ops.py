@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 from . import _C, backends  # noqa: F401  (backends loads the kernels)
-from .specs import Gate, Gradient, Nonlinearity, Norm, Operand, Window
+from .specs import Gate, Gradient, Nonlinearity, Norm, Operand, Pair, Window
 
 MEAN, VARIANCE, MOMENTS_ROWS = range(3)
 CENTER, SCALE, SHIFT, INVERSE_STD, AFFINE_ROWS = range(5)
@@ -179,12 +179,16 @@ def pool_grad(
     _pool_grad(grad, winners, window.kernel, window.stride, window.padding, *gate, out)
 
 
+def _grouping(window: Window) -> tuple[Pair | None, int]:
+    return None if window.dilation == (1, 1) else window.dilation, window.groups
+
+
 def pack(x: Tensor, weight: Tensor, window: Window) -> Tensor:
     """The weights as the current backend reads them, for inputs of x's dtype and any size."""
-    return _pack(x, weight, window.stride, window.padding)
+    return _pack(x, weight, window.stride, window.padding, *_grouping(window))
 
 
-def _pack_shape(x: Tensor, weight: Tensor, stride: list[int], padding: list[int]) -> Tensor:
+def _pack_shape(x: Tensor, *problem: object) -> Tensor:
     return x.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
 
 
@@ -202,7 +206,7 @@ def conv_plans(
     and is for weights that are not packed.
     """
     problem = (_DTYPES[x.dtype], x.shape, weight.shape, window.stride, window.padding)
-    return _C.conv_plans(x.get_device(), *problem, input_grad, weight_grad)
+    return _C.conv_plans(x.get_device(), *problem, *_grouping(window), input_grad, weight_grad)
 
 
 def _with_scratch(op: Callable[..., None], *arguments: object) -> None:
@@ -229,7 +233,7 @@ def conv(
 ) -> None:
     """Ends either in the moments of `out`, or in relu(affine(z) + residual)."""
     problem = (*operand, weight, packed, window.stride, window.padding)
-    _with_scratch(_conv, *problem, affine, residual, relu, moments, out, plan)
+    _with_scratch(_conv, *problem, affine, residual, relu, moments, out, plan, *_grouping(window))
 
 
 def conv_grad(
@@ -243,7 +247,7 @@ def conv_grad(
     plan: int = 0,
 ) -> None:
     problem = (*gradient, *operand, weight, window.stride, window.padding)
-    _with_scratch(_conv_grad, *problem, *gate, input_grad, weight_grad, plan)
+    _with_scratch(_conv_grad, *problem, *gate, input_grad, weight_grad, plan, *_grouping(window))
 
 
 def center(operand: Operand) -> Operand:

@@ -79,9 +79,9 @@ def activate(request):
         if name not in backends.INSTRUCTION_SETS:
             pytest.skip(f"this processor has no {name}")
         backends.use_instruction_set(name)
-    convolution.DEPTHWISE_ON_CPU = name != "simulator"
+    convolution.GROUPS_ON_CPU = name != "simulator"
     yield Backend(name, "cuda" if name == "cuda" else "cpu")
-    convolution.DEPTHWISE_ON_CPU = True
+    convolution.GROUPS_ON_CPU = True
     backends.use_instruction_set(default)
 
 

@@ -93,7 +93,9 @@ def test_a_bad_value_spoils_its_own_pixel_alone(backend, value):
 @pytest.mark.parametrize("channels", [(136, 100), (272, 32)], ids=str)
 def test_winograd_is_right_with_short_tiles(backend, threads, channels, size):
     threads(2)
-    case = (max(3, 500 // (size[0] * size[1])), *channels, *size, SAME)
+    lost = 2 * (min(size) < 6)  # with padding, so small an image would slide
+    window = Window((3, 3)) if lost else SAME
+    case = (max(3, 500 // (size[0] * size[1])), *channels, size[0] + lost, size[1] + lost, window)
     assert "winograd" in plans_of(backend, case, torch.float32)[0]
     check_conv(backend, case, torch.float32)
     check_conv_grad(backend, case, torch.float32, "relu")
@@ -135,7 +137,7 @@ def test_a_matrix_unit_gets_the_16_bit_convolutions(backend, monkeypatch):
 @pytest.mark.parametrize("padding", [(1, 1), (0, 2), (3, 0)], ids=str)
 @pytest.mark.parametrize(
     ("batch", "channels", "size"),
-    [(14, (136, 100), (15, 13)), (4, (136, 128), (29, 28))],
+    [(14, (136, 126), (15, 13)), (4, (136, 128), (29, 28))],
     ids=str,
 )
 def test_winograd_is_right_at_a_stride_of_two(backend, threads, batch, channels, size, padding):
@@ -151,16 +153,16 @@ def test_winograd_is_right_at_a_stride_of_two(backend, threads, batch, channels,
     ("channels", "taps", "padding", "dtype", "layout"),
     [
         (3, 7, (3, 3), torch.float32, "last"),
-        (3, 7, (0, 9), torch.bfloat16, "sliced"),
-        (11, 8, (2, 0), torch.float32, "sliced"),
-        (2, 5, (2, 1), torch.float16, "last"),
+        (3, 7, (0, 9), torch.float16, "sliced"),
+        (11, 8, (2, 0), torch.bfloat16, "sliced"),
+        (4, 5, (2, 1), torch.float16, "last"),
         (4, 6, (2, 2), torch.float32, "last"),
     ],
     ids=str,
 )
 def test_stems_are_right_by_winograd(backend, threads, channels, taps, padding, dtype, layout):
     threads(3)
-    case = (3, channels, 72, 45, 62, Window((taps, taps), (2, 2), padding))
+    case = (3, channels, 78, 45, 62, Window((taps, taps), (2, 2), padding))
     assert "winograd" in plans_of(backend, case, dtype)[0]
     assert "+ winograd" in plans_of(backend, case, dtype, backward=True)[0]
     check_conv(backend, case, dtype, layout)

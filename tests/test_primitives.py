@@ -136,7 +136,9 @@ def check_conv(backend, case, dtype, layout="last", weight_dtype=None, plan=0):
     batch, in_channels, out_channels, height, width, window = case
     device, bound = backend.device, product_bound(backend, dtype)
     out_shape = (batch, out_channels, *window.output_size(height, width))
-    weight = torch.randn(out_channels, in_channels, *window.kernel) / in_channels**0.5
+    weight = (
+        torch.randn(out_channels, in_channels // window.groups, *window.kernel) / in_channels**0.5
+    )
     weight = weight.to(device, weight_dtype or dtype)
     x = make((batch, in_channels, height, width), dtype, device, layout)
 
@@ -168,7 +170,9 @@ def check_conv_grad(backend, case, dtype, kind, layout="last", weight_dtype=None
     device, bound = backend.device, product_bound(backend, dtype)
     in_shape = (batch, in_channels, height, width)
     out_shape = (batch, out_channels, *window.output_size(height, width))
-    weight = torch.randn(out_channels, in_channels, *window.kernel) / out_channels**0.5
+    weight = (
+        torch.randn(out_channels, in_channels // window.groups, *window.kernel) / out_channels**0.5
+    )
     # Weights that tensor cores take as they are: a rounded one errs alike at every pixel of a sum.
     weight = to_tf32(weight).to(dtype).to(device, weight_dtype or dtype)
     if kind in ("open", "accumulate"):
@@ -204,7 +208,7 @@ def case_of(shape, batch):
 def plans_of(backend, case, dtype, backward=False):
     batch, in_channels, out_channels, height, width, window = case
     x = torch.empty((), dtype=dtype, device=backend.device)
-    weight = x.expand(out_channels, in_channels, *window.kernel)
+    weight = x.expand(out_channels, in_channels // window.groups, *window.kernel)
     x = x.expand(batch, in_channels, height, width)
     return ops.conv_plans(x, weight, window, backward, backward)
 

@@ -95,16 +95,20 @@ struct Gate {
   Table affine_grad;        // out: kScale = sum(g * (x - center)), kShift = sum(g), other rows 0
 };
 
-// One direction of a sliding window. Input position = output position * stride + tap - padding.
+// One direction of a sliding window:
+//   input position = output position * stride + tap * dilation - padding
 struct Axis {
   int64_t input, output, taps, stride, padding;
+  int64_t dilation = 1;
 };
 
-// Convolutions and pools are channels-last. A pool has as many channels out as in.
+// Convolutions and pools are channels-last. A pool has as many channels out as in. Only the CPU's
+// ConvTask, ConvGradTask, PackTask and PlansTask take dilation and groups.
 struct WindowShape {
   DType dtype;
   int64_t batch, in_channels, out_channels;
   Axis height, width;
+  int64_t groups = 1;
 
   PYKERNELS_SHARED int64_t in_pixels() const { return batch * height.input * width.input; }
   PYKERNELS_SHARED int64_t out_pixels() const { return batch * height.output * width.output; }

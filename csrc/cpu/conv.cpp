@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/plan_cache.h"
+#include "cpu/sliding.h"
 #include "cpu/space_to_depth.h"
 
 namespace pykernels::cpu {
@@ -13,10 +14,12 @@ void run_planned(const Work& work, Context& context) {
   work.plan.algorithm.scheme ? run_winograd(work, context) : run_direct(work, context);
 }
 
-// Calls body(algorithm, filter, offset) for each form that a PackTask keeps, and gives their size.
+// Calls body(algorithm, filter, offset) for each form that a PackTask keeps after the sliding one,
+// and gives the size of all.
 template <class Body>
-int64_t for_each_packing(const ConvProblem& problem, Machine machine, Body body) {
-  int64_t offset = 0;
+int64_t for_each_packing(const ConvProblem& problem, const SlidingFilter& first, Machine machine,
+                         Body body) {
+  int64_t offset = first.size();
   for (const Algorithm& algorithm : algorithms_for(problem, machine)) {
     const PackedFilter filter(algorithm, problem.shape.taps(), problem.channels(),
                               problem.columns());
@@ -35,6 +38,12 @@ std::pair<ConvProblem, ConvPlan> weight_grad_of(const WindowShape& shape,
   return {problem, remembered<plan_weight_grad>(problem, machine)};
 }
 
+std::optional<Sliding> sliding_weight_grad(const WindowShape& shape, const Weights& weight_grad,
+                                           Machine machine) {
+  const double rival = weight_grad_of(SpaceToDepth(shape).shape(), {}, machine).second.cost;
+  return Sliding::weight_grad(shape, weight_grad, machine, rival);
+}
+
 std::string name_of(const ConvPlan& plan) {
   const auto [scheme, format] = plan.algorithm;
   return (scheme           ? std::string("winograd ") + scheme->name
@@ -51,12 +60,17 @@ void run(const PackTask& task, Context& context) {
   const SpaceToDepth stem(task.shape);
   const ConvProblem problem(stem.shape(), stem.weights(task.weights, context), false);
   const Machine machine = Machine::of(context);
-  const int64_t size = for_each_packing(problem, machine, [](auto...) {});
+  const ConvProblem original(task.shape, task.weights, false);
+  SlidingFilter sliding = packed_for_sliding(original, machine);
+  const int64_t size = for_each_packing(problem, sliding, machine, [](auto...) {});
   // Packing's own scratch memory may be allocated, and the result has to be the last allocation.
   std::vector<float> packed(size);
-  for_each_packing(problem, machine, [&](Algorithm, const PackedFilter& filter, int64_t offset) {
-    filter.at(packed.data() + offset).pack(problem.phase(0).filter, context);
-  });
+  sliding.data = packed.data();
+  sliding.pack(original.phase(0).filter, original, context);
+  for_each_packing(problem, sliding, machine,
+                   [&](Algorithm, const PackedFilter& filter, int64_t offset) {
+                     filter.at(packed.data() + offset).pack(problem.phase(0).filter, context);
+                   });
   std::copy(packed.begin(), packed.end(), context.allocate<float>(size));
 }
 
@@ -67,41 +81,56 @@ void run(const ConvTask& task, Context& context) {
   problem.packed = bool(task.packed);
   const Machine machine = Machine::of(context);
   const ConvPlan plan = remembered<plan_conv>(problem, machine);
+  ConvProblem original(task.shape, task.weights, false);
+  original.packed = problem.packed;
+  const auto sliding = Sliding::output(original, machine, plan.cost);
   const float* packed = static_cast<const float*>(task.packed.data);
   if (packed) {
     int64_t planned = 0;
-    const int64_t size =
-        for_each_packing(problem, machine, [&](Algorithm algorithm, auto, int64_t offset) {
-          if (algorithm.scheme == plan.algorithm.scheme) planned = offset;
-        });
+    const int64_t size = for_each_packing(problem, packed_for_sliding(original, machine), machine,
+                                          [&](Algorithm algorithm, auto, int64_t offset) {
+                                            if (algorithm.scheme == plan.algorithm.scheme)
+                                              planned = offset;
+                                          });
     check_size(task.packed, size * sizeof(float));
-    packed += planned;
+    if (!sliding) packed += planned;
   }
-  const Operand input = stem.input({task.shape.dtype, task.input, task.relu}, context);
+  const Operand input(task.shape.dtype, task.input, task.relu);
+  const auto run_with = [&](const Epilogue& epilogue) {
+    if (sliding) return sliding->run(input, epilogue, packed, context);
+    run_planned(Convolution{problem, plan, stem.input(input, context), epilogue, packed}, context);
+  };
   if (task.moments) {
-    const MomentsEpilogue epilogue(context, plan.splits, task);
-    run_planned(Convolution{problem, plan, input, epilogue, packed}, context);
+    const MomentsEpilogue epilogue(context, sliding ? sliding->plan.splits : plan.splits, task);
+    run_with(epilogue);
     epilogue.finish();
   } else {
-    run_planned(Convolution{problem, plan, input, ActivationEpilogue(task), packed}, context);
+    run_with(ActivationEpilogue(task));
   }
 }
 
 void run(const ConvGradTask& task, Context& context) {
   const Machine machine = Machine::of(context);
+  const Operand original(task.shape.dtype, task.input, task.relu);
   const Operand gradient(task.shape.dtype, task.gradient);
   const ConvProblem backward(task.shape, task.weights, true);
   ConvPlan data_plan = task.input_grad ? remembered<plan_conv>(backward, machine) : ConvPlan{};
-  const GateEpilogue epilogue(context, data_plan.splits, task);
+  const auto sliding =
+      task.input_grad ? Sliding::output(backward, machine, data_plan.cost) : std::nullopt;
+  const GateEpilogue epilogue(context, sliding ? sliding->plan.splits : data_plan.splits, task);
   const Convolution data{backward, data_plan, gradient, epilogue};
   bool is_shared = false;
-  if (task.weight_grad) {
+  if (const auto weights = task.weight_grad
+                               ? sliding_weight_grad(task.shape, task.weight_grad, machine)
+                               : std::nullopt) {
+    weights->run(original, gradient, context);
+  } else if (task.weight_grad) {
     const SpaceToDepth stem(task.shape);
-    const Operand input = stem.input({task.shape.dtype, task.input, task.relu}, context);
+    const Operand input = stem.input(original, context);
     auto [problem, plan] =
         weight_grad_of(stem.shape(), stem.room_for(task.weight_grad, context), machine);
     // This changes the plan, so it comes before any memory is laid out.
-    is_shared = task.input_grad && share_a_pass(problem, plan, data_plan, machine);
+    is_shared = task.input_grad && !sliding && share_a_pass(problem, plan, data_plan, machine);
     const WeightGrad result(context, problem, plan);
     const Correlation weights = problem.transposed
                                     ? Correlation{problem, plan, gradient, input, result}
@@ -111,7 +140,11 @@ void run(const ConvGradTask& task, Context& context) {
     stem.deliver(problem.weights, task.weight_grad);
   }
   if (!task.input_grad) return;
-  if (!is_shared) data_plan.is_narrow ? run_narrow(data, context) : run_planned(data, context);
+  if (sliding) {
+    sliding->run(gradient, epilogue, nullptr, context);
+  } else if (!is_shared) {
+    data_plan.is_narrow ? run_narrow(data, context) : run_planned(data, context);
+  }
   epilogue.finish();
 }
 
@@ -120,12 +153,21 @@ void run(const PlansTask& task, Context& context) {
   const SpaceToDepth stem(task.shape);
   const ConvProblem forward(stem.shape(), {}, false), backward(task.shape, {}, true);
   std::string name;
-  const auto add = [&](const ConvPlan& plan) {
-    name += (name.empty() ? "" : " + ") + name_of(plan);
+  const auto add = [&](const ConvPlan& plan, const std::optional<Sliding>& sliding) {
+    name += (name.empty() ? "" : " + ") + (sliding ? sliding->name() : name_of(plan));
   };
-  if (task.input_grad) add(plan_conv(backward, machine));
-  if (task.weight_grad) add(weight_grad_of(stem.shape(), {}, machine).second);
-  if (name.empty()) add(plan_conv(forward, machine));
+  if (task.input_grad) {
+    const ConvPlan plan = plan_conv(backward, machine);
+    add(plan, Sliding::output(backward, machine, plan.cost));
+  }
+  if (task.weight_grad) {
+    add(weight_grad_of(stem.shape(), {}, machine).second,
+        sliding_weight_grad(task.shape, {}, machine));
+  }
+  if (name.empty()) {
+    const ConvPlan plan = plan_conv(forward, machine);
+    add(plan, Sliding::output({task.shape, {}, false}, machine, plan.cost));
+  }
   *task.names = {name};
 }
 

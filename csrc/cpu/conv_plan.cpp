@@ -3,37 +3,14 @@
 #include <cmath>
 #include <numeric>
 
+#include "cpu/costs.h"
 #include "cpu/winograd_tiles.h"
 
 namespace pykernels::cpu {
 namespace {
 
-// What one vector of each step costs, in vector multiply-adds.
-constexpr double kStageCost = 6, kReadFilterCost = 14, kReduceCost = 10;
-constexpr double kMemoryCost = 16, kLastCacheCost = 5;  // of fetching it during a product
-constexpr double kSlicingCost = 4;                      // of touching only a part of each pixel
-constexpr double kPointCost = 9;                        // of a transform, for each point
-constexpr double kHaloCost = 3;                         // more, if tiles overlap
-constexpr double kWakingCost = 20000;                   // once, of using more than one thread
-
+constexpr double kRowCost = 8;               // of a direct product, however short
 constexpr int64_t kMostBlockPoints = 10000;  // bounds a Winograd job's scratch memory
-
-double vectors(int64_t count) { return ceil_div(count, kLanes); }
-
-// The size of blocks that cut `total` evenly, in multiples of `unit` of about `limit` at most.
-int64_t even_block(int64_t total, int64_t limit, int64_t unit) {
-  const int64_t blocks = ceil_div(total, std::max(limit / unit, int64_t{1}) * unit);
-  return std::min(round_up(ceil_div(total, blocks), unit), total);
-}
-
-// Block sizes for a dimension: the largest allowed, then halves down to one unit.
-template <class Body>
-void for_each_halving(int64_t total, int64_t limit, int64_t unit, Body body) {
-  for (int64_t size = even_block(total, limit, unit);; size = even_block(total, size / 2, unit)) {
-    body(size);
-    if (size <= unit) return;
-  }
-}
 
 double pack_cost(Format format) { return format.arithmetic == Arithmetic::kPaired ? 9 : 4; }
 
@@ -99,10 +76,11 @@ class Search {
         plan.filter_is_far =
             !plan.is_one_block && (problem_.packed || words * columns > l2_floats_ / 4);
         const double filter = taps * channels_ * vectors(columns);
-        return overlapped(multiply_cost(format, rows, depth, columns), plan,
+        const double mean_depth = 1.0 * taps * channels_ / phases;
+        return overlapped(multiply_cost(format, rows, mean_depth, columns), plan,
                           filter / format.values_per_step(), ceil_div(own, plan.row_block)) +
-               rows *
-                   (kStageCost * ratio * vectors(channels_) + pack_cost(format) * vectors(depth)) +
+               rows * (kStageCost * ratio * vectors(channels_) * std::min(mean_depth / depth, 1.0) +
+                       pack_cost(format) * vectors(std::ceil(mean_depth)) + kRowCost) +
                filter_cost(plan, filter * (kReadFilterCost + pack_cost(format))) +
                (columns < columns_ ? kSlicingCost * rows * vectors(columns) : 0);
       });
@@ -291,6 +269,7 @@ class Search {
 }  // namespace
 
 std::vector<Algorithm> algorithms_for(const ConvProblem& problem, Machine machine) {
+  if (problem.needs_sliding()) return {};
   const DType dtype = problem.shape.dtype;
   const int64_t channels = problem.channels(), columns = problem.columns();
   const int64_t taps = ceil_div(problem.shape.taps(), problem.phases());
@@ -302,6 +281,7 @@ std::vector<Algorithm> algorithms_for(const ConvProblem& problem, Machine machin
 }
 
 ConvPlan plan_conv(const ConvProblem& problem, Machine machine) {
+  if (problem.needs_sliding()) return {.cost = INFINITY};
   const WindowShape& shape = problem.shape;
   if (problem.transposed && shape.taps() > 1 && shape.in_channels <= kLanes / 2 &&
       shape.out_channels >= kLanes) {
@@ -341,6 +321,7 @@ bool share_a_pass(const ConvProblem& forward, ConvPlan& weights, ConvPlan& data,
 }
 
 ConvPlan plan_weight_grad(const ConvProblem& problem, Machine machine) {
+  if (problem.needs_sliding()) return {.cost = INFINITY};
   Search search(problem, machine);
   const DType dtype = problem.shape.dtype;
   const int64_t pixels = problem.pixels(), columns = problem.columns();

@@ -2,6 +2,8 @@
 // a transposed filter, in one phase for each remainder by the stride.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/patch.h"
 #include "cpu/weights.h"
 
@@ -37,8 +39,15 @@ struct ConvProblem {
 
   int64_t channels() const { return transposed ? shape.out_channels : shape.in_channels; }
   int64_t columns() const { return transposed ? shape.in_channels : shape.out_channels; }
+  int64_t group_channels() const { return channels() / shape.groups; }
+  int64_t group_columns() const { return columns() / shape.groups; }
   int64_t pixels() const { return transposed ? shape.in_pixels() : shape.out_pixels(); }
   int64_t phases() const { return phases_of(shape.height) * phases_of(shape.width); }
+
+  // No other algorithm takes groups or dilation.
+  bool needs_sliding() const {
+    return shape.groups > 1 || shape.height.dilation > 1 || shape.width.dilation > 1;
+  }
 
   bool is_pointwise() const {
     const auto is_so = [](const Axis& a) { return a.taps == 1 && a.stride == 1 && !a.padding; };
@@ -76,7 +85,19 @@ struct ConvProblem {
     return transposed ? std::min(axis.stride, axis.input) : 1;
   }
   Phase phase_of(const Axis& axis, int64_t first) const {
-    return transposed ? backward_phase(axis, first) : forward_phase(axis);
+    if (!transposed) return forward_phase(axis);
+    if (axis.dilation == 1) return backward_phase(axis, first);
+    // Only every step-th tap meets this phase, if any does.
+    const int64_t common = std::gcd(axis.stride, axis.dilation), step = axis.stride / common;
+    const auto distance = [&](int64_t tap) { return first + axis.padding - tap * axis.dilation; };
+    int64_t last = axis.taps - 1;
+    while (last >= 0 && distance(last) % axis.stride) --last;
+    return {{axis.output, ceil_div(axis.input - first, axis.stride), last < 0 ? 0 : last / step + 1,
+             1, -distance(last) / axis.stride, axis.dilation / common},
+            first,
+            axis.stride,
+            last,
+            -step};
   }
 };
 

@@ -22,7 +22,7 @@ void for_each_phase(const Reach& reach, Range positions, Body body) {
 }  // namespace
 
 Range Reach::under(Range positions) const {
-  const auto [_, __, taps, stride, padding] = axis;
+  const int64_t taps = axis.taps, stride = axis.stride, padding = axis.padding;
   const int64_t first = positions.begin, last = positions.end - 1;
   if (!backward) return {first * stride - padding, last * stride - padding + taps};
   // A division that rounds up, of a number that may be negative.

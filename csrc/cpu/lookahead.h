@@ -18,6 +18,8 @@ class Lookahead {
 
   void clear() { count_ = next_ = pace_ = due_ = 0; }
 
+  int64_t lines() const { return count_; }
+
   // An absent tensor adds nothing.
   void add(Tensor tensor, DType dtype, PixelRun run, Range channels) {
     if (!tensor || run.count <= 0 || channels.size() <= 0) return;
@@ -44,6 +46,14 @@ class Lookahead {
     pace_ = std::min<int64_t>(kFraction * count_ * 1.05f / std::max<int64_t>(turns, 1) + 1,
                               kFraction * kFastestPace);
     std::fill_n(lines_ + count_, kSlack, reinterpret_cast<uintptr_t>(lines_));
+  }
+
+  // Without spread_over(): prefetches so many of the next lines at once.
+  PYKERNELS_INLINE void fetch(int count) {
+    const int end = std::min(next_ + count, count_);
+#pragma GCC unroll 1
+    for (int i = std::exchange(next_, end); i < end; ++i)
+      prefetch(reinterpret_cast<const void*>(lines_[i]));
   }
 
   struct Stream {

@@ -58,6 +58,9 @@ class Operand {
     });
   }
 
+  // The tensor, if it has that type and is read as it is.
+  Tensor unchanged(DType dtype) const { return is_copied() && dtype == dtype_ ? x_ : Tensor{}; }
+
   void foresee(Lookahead& lookahead, PixelRun run, Range channels) const {
     for (Tensor tensor : {x_, z_}) lookahead.add(tensor, dtype_, run, channels);
   }

@@ -15,6 +15,43 @@ PYKERNELS_INLINE void add_product(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// The longest series of words that a load can repeat over a vector on every instruction set.
+constexpr int kPiece = 4;
+
+// So many words of 32 bits, over and over.
+template <int kWords>
+PYKERNELS_INLINE Vec repeat_words(const void* from) {
+  if constexpr (kWords < kPiece) {
+    std::conditional_t<kWords == 1, float, double> words;
+    std::memcpy(&words, from, sizeof(words));
+    return (Vec)vector_of<std::conditional_t<kWords == 1, Vec, Doubles>>(
+        [&](int) PYKERNELS_LAMBDA { return words; });
+  } else {
+#if defined(__AVX512F__)
+    return _mm512_broadcast_f32x4(_mm_loadu_ps(static_cast<const float*>(from)));
+#elif defined(__AVX2__)
+    return _mm256_broadcast_ps(static_cast<const __m128*>(from));
+#else
+    return load_raw<Vec>(from);
+#endif
+  }
+}
+
+// Stores (or adds) consecutive pieces of so many lanes, `pitch` floats apart.
+template <int kSize, bool kAdds = false>
+PYKERNELS_INLINE void store_pieces(float* to, int64_t pitch, Vec v) {
+  typedef float Piece __attribute__((vector_size(4 * kSize)));
+  unroll<kLanes / kSize>([&](int index) PYKERNELS_LAMBDA {
+    Piece piece, before;
+    std::memcpy(&piece, reinterpret_cast<const char*>(&v) + index * sizeof(Piece), sizeof(Piece));
+    if constexpr (kAdds) {
+      std::memcpy(&before, to + index * pitch, sizeof(Piece));
+      piece += before;
+    }
+    std::memcpy(to + index * pitch, &piece, sizeof(Piece));
+  });
+}
+
 // sum += (a0 + b1) (a1 + b0), or negated, sum += (b1 - a0) (a1 - b0).
 template <bool kNegated>
 void add_pair(Vec& sum, Vec a0, Vec a1, Vec b0, Vec b1);
@@ -23,6 +60,15 @@ void add_pair(Vec& sum, Vec a0, Vec a1, Vec b0, Vec b1);
 void add_bf16_products(Vec& sum, Vec a, Vec b);
 Halves as_bf16(Vec v);
 Vec interleave_as_bf16(Vec first, Vec second);  // one of each in every lane
+
+template <bool kDot>
+PYKERNELS_INLINE void add_products(Vec& sum, Vec a, Vec b) {
+  if constexpr (kDot) {
+    add_bf16_products(sum, a, b);
+  } else {
+    add_product(sum, a, b);
+  }
+}
 
 Vec larger_size(Vec a, Vec b);  // max(|a|, |b|)
 bool any_at_least(Vec v, Vec least);

@@ -9,7 +9,8 @@ bool suits(const WindowShape& shape) {
   const Axis &height = shape.height, &width = shape.width;
   return height.stride == 2 && width.stride == 2 && height.taps == width.taps && height.taps >= 5 &&
          height.taps <= 8 && shape.in_channels >= 2 && shape.in_channels <= 11 &&
-         shape.out_channels >= 16;
+         shape.out_channels >= 16 && shape.groups == 1 && height.dilation == 1 &&
+         width.dilation == 1;
 }
 
 // The padding becomes part of the input.

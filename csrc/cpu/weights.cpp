@@ -52,7 +52,7 @@ void for_each_chunk(const Filter& filter, Range channels, Body body) {
   if (count > 0) flush();
 }
 
-// Calls square(corner, entries, rows, column) where a transposition can move several rows at once,
+// Calls square(corner, entries, rows, column, lanes) where a transposition can move several rows,
 // and single(corner, entry, column, lanes) elsewhere. `corner` is the first element concerned.
 template <class T, class Square, class Single>
 PYKERNELS_INLINE void for_each_piece(const Filter filter, const FilterBlock block, Square square,
@@ -64,14 +64,14 @@ PYKERNELS_INLINE void for_each_piece(const Filter filter, const FilterBlock bloc
       T* base = data + column * filter.column_stride;
       for (int i = 0; i < count;) {
         const Entry entry = entries[i];
-        if (lanes < kLanes || entry.streak <= std::max(kLanes / 4, 2)) {
+        if (entry.streak <= std::max(kLanes / 4, 2)) {
           single(base + entry.offset, entry, column, lanes);
           ++i;
         } else if (entry.streak >= kLanes) {
-          square(base + entry.offset, entries + i, Full{}, column);
+          square(base + entry.offset, entries + i, Full{}, column, lanes);
           i += kLanes;
         } else {
-          square(base + entry.offset, entries + i, Partial(entry.streak), column);
+          square(base + entry.offset, entries + i, Partial(entry.streak), column, lanes);
           i += entry.streak;
         }
       }
@@ -121,15 +121,17 @@ Matrix read_filter(const Filter& filter, FilterBlock block, float* out) {
   with_type(filter.dtype, [&]<class T>(T) {
     for_each_piece<T>(
         filter, block,
-        [=](const T* corner, const Entry* entries, auto rows, int64_t column) PYKERNELS_LAMBDA {
-          Vec square[kLanes];
-          unroll<kLanes>([&](int i)
-                             PYKERNELS_LAMBDA { square[i] = load(corner + i * stride, rows); });
-          transpose(square);
-          unroll<kLanes>([&](int i) PYKERNELS_LAMBDA {
-            if (i < rows) store(place(entries[i], column), square[i]);
-          });
-        },
+        [=](const T* corner, const Entry* entries, auto rows, int64_t column, auto lanes)
+            PYKERNELS_LAMBDA {
+              Vec square[kLanes];
+              unroll<kLanes>([&](int i) PYKERNELS_LAMBDA {
+                square[i] = i < lanes ? load(corner + i * stride, rows) : Vec{};
+              });
+              transpose(square);
+              unroll<kLanes>([&](int i) PYKERNELS_LAMBDA {
+                if (i < rows) store(place(entries[i], column), square[i]);
+              });
+            },
         [=](const T* corner, Entry entry, int64_t column, auto lanes) PYKERNELS_LAMBDA {
           if (stride == 1) prefetch(corner + ahead);
           store(place(entry, column),
@@ -144,15 +146,17 @@ void write_filter(const Filter& filter, FilterBlock block, const float* matrix, 
   with_type(filter.dtype, [&]<class T>(T) {
     for_each_piece<T>(
         filter, block,
-        [=](T* corner, const Entry* entries, auto rows, int64_t column) PYKERNELS_LAMBDA {
-          Vec square[kLanes];
-          unroll<kLanes>([&](int i) PYKERNELS_LAMBDA {
-            square[i] = i < rows ? load(matrix + entries[i].row * pitch + column) : Vec{};
-          });
-          transpose(square);
-          unroll<kLanes>([&](int i)
-                             PYKERNELS_LAMBDA { store(corner + i * stride, square[i], rows); });
-        },
+        [=](T* corner, const Entry* entries, auto rows, int64_t column, auto lanes)
+            PYKERNELS_LAMBDA {
+              Vec square[kLanes];
+              unroll<kLanes>([&](int i) PYKERNELS_LAMBDA {
+                square[i] = i < rows ? load(matrix + entries[i].row * pitch + column) : Vec{};
+              });
+              transpose(square);
+              unroll<kLanes>([&](int i) PYKERNELS_LAMBDA {
+                if (i < lanes) store(corner + i * stride, square[i], rows);
+              });
+            },
         [=](T* corner, Entry entry, int64_t column, auto lanes) PYKERNELS_LAMBDA {
           const Vec v = load(matrix + entry.row * pitch + column);
           stride == 1 ? store(corner, v, lanes) : scatter(corner, stride, v, lanes);

@@ -50,7 +50,8 @@ class FoldedConv2d(nn.Module):
         """The packed weights and the epilogue's table, made once for each device and dtype."""
         if torch.compiler.is_compiling():
             return None, self._table()
-        native = self.window.groups == 1 and convolution.is_native(x, self.weight, self.window)
+        is_depthwise = convolution.is_depthwise(self.weight, self.window)
+        native = not is_depthwise and convolution.is_native(x, self.weight, self.window)
         # Every entry stays: a CUDA graph may go on reading it.
         weight, key = self.weight, (x.device, x.dtype, native, backends.instruction_set())
         known = self._prepared.get(key)

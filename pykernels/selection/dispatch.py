@@ -1,7 +1,7 @@
 """Runs a call by its chosen plan.
 
 A compiled graph has no real tensors until it runs, so it gets an op that chooses then. These ops
-take the arguments of ours, with `unrounded` in the place of `plan`.
+take the arguments of ours, with `unrounded` in the place of `plan` and what follows it.
 """
 
 from typing import Any
@@ -67,6 +67,7 @@ def _conv_grad(*arguments: Any) -> None:
 _library = torch.library.Library("selected_pykernels", "DEF")
 for _name, _kernel in {"conv": _conv, "conv_grad": _conv_grad}.items():
     _schema = str(getattr(torch.ops.pykernels, _name).default._schema)
-    _library.define(_schema.removeprefix("pykernels::").replace("int plan=0", "bool unrounded"))
+    _shared = _schema.removeprefix("pykernels::").partition("int plan=0")[0]
+    _library.define(_shared + "bool unrounded) -> ()")
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"selected_pykernels::{_name}", lambda *_: None, lib=_library)
