@@ -49,7 +49,7 @@ class Operand {
       } else {
         const Vec floor = broadcast(self.relu_ ? 0.f : -__builtin_inff());
         body(T{}, [=](int64_t channel, auto lanes) PYKERNELS_LAMBDA {
-          Affine affine(ChannelLanes{channel, lanes}, self.affine_);
+          auto affine = Affine(ChannelLanes{channel, lanes}, self.affine_);
           if (self.slopes_) affine.scale = load(self.slopes_[kGain] + channel, lanes);
           return [=, x = loader(self.x_, channel, lanes)](int64_t pixel)
                      PYKERNELS_LAMBDA { return at_least(floor, affine(x(pixel))); };
