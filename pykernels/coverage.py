@@ -28,6 +28,7 @@ _MOST_POOL_TAPS = 256
 _MOST_CUDA_PIXELS = 1 << 29
 # On the CPU, a linear layer with fewer multiplications does not repay being reshaped into images.
 LEAST_LINEAR_WORK = 1 << 23
+_LEAST_ROW_WORK = 1 << 18  # the same for inference on one row, which packs nothing
 
 
 def is_plain(x: Tensor) -> bool:
@@ -170,7 +171,8 @@ def covers_linear(weight: Tensor, bias: Tensor | None, x: Form) -> bool:
         return False
     if x.is_cuda:
         return conv_dtype(x) != torch.float32 or backends.allows_tf32(True)
-    return shape[0] * weights[0] * weights[1] >= LEAST_LINEAR_WORK
+    work = shape[0] * weights[0] * weights[1]
+    return work >= LEAST_LINEAR_WORK or (shape[0] == 1 and work >= _LEAST_ROW_WORK)
 
 
 def covers_pool(window: Window, x: Form, average: bool) -> bool:

@@ -359,6 +359,20 @@ def _widen(
     return result
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A covered linear layer by itself. We run only one row's inference, as dot products."""
+    if (
+        not (x.is_cpu and x.shape[0] == 1 and x.is_contiguous() and weight.is_contiguous())
+        or coverage.conv_dtype(x) != torch.float32
+        or is_differentiated((x, weight, bias))
+        or (bias is not None and not bias.is_contiguous())
+    ):
+        return torch.nn.functional.linear(x, weight, bias)
+    added = None if bias is None else _as_image(bias[None])
+    layer = Operand(_as_image(x)), _as_image(weight), Window((1, 1))
+    return convolution.forward(*layer, residual=added).flatten(1)
+
+
 def linear_bn(
     x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm, relu: bool, residual: Tensor | None
 ) -> Tensor:

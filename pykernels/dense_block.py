@@ -47,7 +47,7 @@ class _Unit(NamedTuple):
 
 def _new_buffer(x: Tensor, added: int) -> Tensor:
     buffer = ops.new_image(x, x.shape[1] + added, x.shape[2:])
-    buffer[:, : x.shape[1]].copy_(x)
+    ops.copy(x, buffer[:, : x.shape[1]])
     return buffer
 
 

@@ -136,6 +136,14 @@ def activate(
     return out
 
 
+def copy(x: Tensor, out: Tensor) -> None:
+    """For channels-last tensors. Unlike `copy_`, it needs no Python in a replay."""
+    if x.shape[1] == 1:  # the op would take it for planar
+        out.copy_(x)
+    else:
+        _activate(x, None, None, None, False, out)
+
+
 def gate(grad: Tensor, gate: Gate, out: Tensor | None) -> None:
     _gate(grad, *gate, out)
 

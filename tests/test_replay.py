@@ -142,9 +142,10 @@ def test_threads_share_a_program(make):
     torch.testing.assert_close(results, [folded(x) for x in inputs])
 
 
-def test_a_resnet_leaves_only_its_classifier_to_pytorch(monkeypatch):
+@pytest.mark.parametrize("make", [small_resnet, small_densenet])
+def test_our_models_leave_only_a_small_classifier_to_pytorch(make, monkeypatch):
     x, ops = torch.randn(1, 3, 32, 32), []
-    folded, run = warmed_up(small_resnet, x), TorchStep.run
+    folded, run = warmed_up(make, x), TorchStep.run
     monkeypatch.setattr(
         TorchStep, "run", lambda step, *rest: ops.append(step.op) or run(step, *rest)
     )

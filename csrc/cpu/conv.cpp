@@ -1,6 +1,7 @@
 // Convolution tasks: plan, pick the epilogue, run the planned algorithm.
 #include "cpu/conv.h"
 
+#include "cpu/conv_dots.h"
 #include "cpu/kernels.h"
 #include "cpu/plan_cache.h"
 #include "cpu/sliding.h"
@@ -75,6 +76,7 @@ void run(const PackTask& task, Context& context) {
 }
 
 void run(const ConvTask& task, Context& context) {
+  if (suits_dots(task)) return run_dots(task, context);
   const SpaceToDepth stem(task.shape);
   ConvProblem problem(stem.shape(), task.packed ? Weights{} : stem.weights(task.weights, context),
                       false);

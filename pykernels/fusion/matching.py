@@ -246,7 +246,7 @@ def _alone(node: Node) -> Step:
         case Kind.NONLINEAR:
             return lambda: deferred.nonlinear(inputs[0].deferred(), spec)
         case Kind.LINEAR:
-            function = functools.partial(F.linear, weight=spec[0], bias=spec[1])
+            function = functools.partial(deferred.linear, weight=spec[0], bias=spec[1])
         case Kind.DROPOUT | Kind.SCALE:
             function = functools.partial(torch.mul, other=spec)
         case Kind.SHIFT:

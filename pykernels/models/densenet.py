@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import deferred
 from ..deferred import Deferred
 from ..nn import BatchNorm2d
 from ..nn.dense import DenseBlock
-from ..nn.patterns import Chain, run
+from ..nn.patterns import Chain, classify, global_average, run
 from .weights import Source, build
 
 
@@ -68,8 +67,8 @@ class DenseNet(nn.Module):
                 nn.init.kaiming_normal_(module.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        features = deferred.relu(run([self.features], Deferred(x))).tensor()
-        return self.classifier(F.adaptive_avg_pool2d(features, 1).flatten(1))
+        features = deferred.relu(run([self.features], Deferred(x)))
+        return classify(global_average(features), self.classifier)
 
 
 def densenet121(*, weights: Source | None = None, **options: Any) -> DenseNet:

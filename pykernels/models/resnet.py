@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..deferred import Deferred
 from ..nn import BatchNorm2d
-from ..nn.patterns import Chain, Fusable, conv_bn, residual_end, run
+from ..nn.patterns import Chain, Fusable, classify, conv_bn, residual_end, run
 from .weights import Source, build
 
 
@@ -98,7 +98,7 @@ class ResNet(nn.Module):
         stem = (self.conv1, self.bn1, self.relu, self.maxpool)
         stages = (self.layer1, self.layer2, self.layer3, self.layer4)
         features = run((*stem, *stages, self.avgpool), Deferred(x)).tensor()
-        return self.fc(features.flatten(1))
+        return classify(features, self.fc)
 
 
 def resnet18(*, weights: Source | None = None, **options: Any) -> ResNet:

@@ -182,6 +182,23 @@ def residual_end(
     return conv_bn(y, conv, norm, relu, shortcut, may_widen=True)
 
 
+def classify(features: Tensor, classifier: Any) -> Tensor:
+    """classifier(features.flatten(1))"""
+    x = features.flatten(1)
+    if is_plain(classifier, nn.Linear) and coverage.covers_input(x):
+        weight, bias = classifier.weight, classifier.bias
+        if not torch.compiler.is_compiling() and coverage.covers_linear(weight, bias, x):
+            return deferred.linear(x, weight, bias)
+    return classifier(x)
+
+
+def global_average(x: Deferred) -> Tensor:
+    window = _whole_image(x)
+    if window is None:
+        return F.adaptive_avg_pool2d(x.tensor(), 1)
+    return deferred.pool(x, window, average=True).tensor()
+
+
 def linear_bn(
     x: Tensor, linear: Any, norm: Any, relu: nn.Module | None, residual: Tensor | None = None
 ) -> Tensor:
@@ -215,10 +232,13 @@ def _max_pool(x: Deferred, pool: Any) -> Deferred:
 
 
 def _global_pool(x: Deferred, pool: Any) -> Window | None:
+    is_global = is_plain(pool, nn.AdaptiveAvgPool2d) and pool.output_size in (1, (1, 1))
+    return _whole_image(x) if is_global else None
+
+
+def _whole_image(x: Deferred) -> Window | None:
     """A window of the image's size would tie a compiled graph to that size."""
-    if not is_plain(pool, nn.AdaptiveAvgPool2d) or torch.compiler.is_compiling():
-        return None
-    if x.layout is None or pool.output_size not in (1, (1, 1)):
+    if x.layout is None or torch.compiler.is_compiling():
         return None
     return Window((x.x.shape[2], x.x.shape[3]))
 
