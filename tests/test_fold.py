@@ -206,3 +206,28 @@ def test_a_converted_model_lets_go_of_its_old_weights():
     weight = weakref.ref(folded[0].weight)
     folded.half()
     assert weight() is None
+
+
+@pytest.mark.parametrize(
+    "shape, columns",
+    [((1, 200, 7, 7), 136), ((1, 128, 14, 13), 32), ((3, 70, 5, 6), 97), ((1, 128, 27, 28), 24)],
+)
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_few_tiles_are_right_from_packed_taps(hardware, threads, shape, columns, count):
+    threads(count)
+    model = pykernels.nn.ConvBNReLU2d(shape[1], columns, 3, padding=1)
+    check(hardware, model, torch.randn(shape))
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_a_wide_classifier_runs_one_row_on_our_kernels(fuses):
+    model, x = small_resnet().eval(), torch.randn(1, 3, 32, 32)
+    features = model.fc.in_features
+    model.fc = nn.Linear(features, (1 << 18) // features + 3)
+    if fuses:
+        model = nn.Sequential(nn.Conv2d(3, features, 32), nn.Flatten(), model.fc)
+    folded = fold(model)
+    with OpLog() as log:
+        y = folded(x)
+    assert log.count("aten::addmm") == 0
+    torch.testing.assert_close(y, model(x), rtol=1e-4, atol=1e-4)

@@ -6,6 +6,7 @@
 #include "cpu/plan_cache.h"
 #include "cpu/sliding.h"
 #include "cpu/space_to_depth.h"
+#include "cpu/winograd_taps.h"
 
 namespace pykernels::cpu {
 namespace {
@@ -59,20 +60,23 @@ std::string name_of(const ConvPlan& plan) {
 
 void run(const PackTask& task, Context& context) {
   const SpaceToDepth stem(task.shape);
-  const ConvProblem problem(stem.shape(), stem.weights(task.weights, context), false);
+  ConvProblem problem(stem.shape(), stem.weights(task.weights, context), false);
+  problem.packed = true;
+  const PackedTaps taps(problem);  // they come last
   const Machine machine = Machine::of(context);
   const ConvProblem original(task.shape, task.weights, false);
   SlidingFilter sliding = packed_for_sliding(original, machine);
   const int64_t size = for_each_packing(problem, sliding, machine, [](auto...) {});
   // Packing's own scratch memory may be allocated, and the result has to be the last allocation.
-  std::vector<float> packed(size);
+  std::vector<float> packed(size + taps.size());
+  taps.pack(packed.data() + size, context);
   sliding.data = packed.data();
   sliding.pack(original.phase(0).filter, original, context);
   for_each_packing(problem, sliding, machine,
                    [&](Algorithm, const PackedFilter& filter, int64_t offset) {
                      filter.at(packed.data() + offset).pack(problem.phase(0).filter, context);
                    });
-  std::copy(packed.begin(), packed.end(), context.allocate<float>(size));
+  std::copy(packed.begin(), packed.end(), context.allocate<float>(packed.size()));
 }
 
 void run(const ConvTask& task, Context& context) {
@@ -82,7 +86,10 @@ void run(const ConvTask& task, Context& context) {
                       false);
   problem.packed = bool(task.packed);
   const Machine machine = Machine::of(context);
-  const ConvPlan plan = remembered<plan_conv>(problem, machine);
+  const PackedTaps taps(problem);
+  ConvPlan plan = remembered<plan_conv>(problem, machine);
+  const auto by_taps = taps.plan(machine, plan.cost);
+  if (by_taps) plan = *by_taps;
   ConvProblem original(task.shape, task.weights, false);
   original.packed = problem.packed;
   const auto sliding = Sliding::output(original, machine, plan.cost);
@@ -94,8 +101,8 @@ void run(const ConvTask& task, Context& context) {
                                             if (algorithm.scheme == plan.algorithm.scheme)
                                               planned = offset;
                                           });
-    check_size(task.packed, size * sizeof(float));
-    if (!sliding) packed += planned;
+    check_size(task.packed, (size + taps.size()) * sizeof(float));
+    if (!sliding) packed += by_taps ? size : planned;
   }
   const Operand input(task.shape.dtype, task.input, task.relu);
   const auto run_with = [&](const Epilogue& epilogue) {

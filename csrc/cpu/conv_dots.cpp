@@ -31,7 +31,7 @@ PYKERNELS_INLINE Vec dot(const T* row, const float* pixel, int64_t count) {
 bool suits_dots(const ConvTask& task) {
   const WindowShape& shape = task.shape;
   return shape.out_pixels() <= kMostPixels && ConvProblem(shape, {}, false).is_pointwise() &&
-         task.weights.in_stride == 1 && !task.packed && !task.moments;
+         shape.groups == 1 && task.weights.in_stride == 1 && !task.packed && !task.moments;
 }
 
 void run_dots(const ConvTask& task, Context& context) {

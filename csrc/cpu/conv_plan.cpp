@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cpu/costs.h"
+#include "cpu/winograd_taps.h"
 #include "cpu/winograd_tiles.h"
 
 namespace pykernels::cpu {
@@ -38,6 +39,7 @@ Algorithm algorithm_of(const Scheme* scheme, DType dtype, Machine machine, int64
 }
 
 std::vector<const Scheme*> schemes_for(const ConvProblem& problem) {
+  if (PackedTaps(problem).size() > 0) return {&kF4x3};  // they take the place of the small tiles
   if (problem.is_square(3, 1)) return {&kF2x3, &kF4x3};
   if (problem.is_square(3, 2)) return {problem.transposed ? &kSpread : &kStrided};
   // Its seven points would magnify the errors of longer sums too much.
@@ -296,6 +298,8 @@ ConvPlan plan_conv(const ConvProblem& problem, Machine machine) {
     // A few rows do not repay balancing the filter.
     const int64_t rows =
         algorithm.scheme ? Tiles(problem, *algorithm.scheme).count() : problem.pixels();
+    // Nor do a few tiles repay fetching the many points of a strided one.
+    if (problem.packed && algorithm.scheme == &kStrided && rows < 64) continue;
     if (!problem.packed && rows < 40 && algorithm.format.arithmetic == Arithmetic::kPaired) {
       algorithm.format = {};
     }

@@ -5,6 +5,7 @@
 // Weight gradient: [channels x tiles] x [tiles x columns]. A job owns a block of the filter and a
 //                  range of the tiles that are summed over.
 #include "cpu/conv.h"
+#include "cpu/winograd_taps.h"
 #include "cpu/winograd_tiles.h"
 #include "cpu/winograd_transforms.h"
 
@@ -65,7 +66,9 @@ struct OutputJob {
                               scratch.inputs.pitch);
       }
       for (int64_t index = 0; index < column_blocks; ++index) {
-        plan.is_one_block ? multiply_by_own(block, index) : multiply_by_shared(block, range, index);
+        !plan.is_one_block ? multiply_by_shared(block, range, index)
+        : work.packed      ? multiply_by_taps(block, range, index)
+                           : multiply_by_own(block, index);
         with_scheme(scheme, [&]<class W>(W) {
           store<W::output>(block, columns.block(index, plan.column_block),
                            range.begin == own.begin);
@@ -89,16 +92,31 @@ struct OutputJob {
         range, [&](PixelRun run) { work.epilogue.foresee(scratch.lookahead, run, part); });
   }
 
+  // This block's outputs, and a share of the next one's inputs.
+  void foresee_block(Range range, int64_t index, int64_t turns) {
+    Lookahead& lookahead = scratch.lookahead;
+    lookahead.clear();
+    foresee_outputs(range, columns.block(index, plan.column_block));
+    tiles.for_each_input_run(own.after(range).part(index, column_blocks),
+                             [&](PixelRun run) { work.input.foresee(lookahead, run, channels); });
+    lookahead.spread_over(turns);
+  }
+
+  void multiply_by_taps(const TileBlock& block, Range range, int64_t index) {
+    const PackedTaps taps(work.problem);
+    foresee_block(range, index, taps.turns(block));
+    taps.multiply(work.packed, columns.block(index, plan.column_block).begin, block,
+                  {inputs_at(0), scratch.sums.data, scratch.inputs.pitch, scratch.sums.pitch},
+                  scratch.lookahead);
+  }
+
   void multiply_by_shared(const TileBlock& block, Range range, int64_t index) {
     const Range part = columns.block(index, plan.column_block);
     const Range next = part.end < columns.end ? columns.after(part) : columns;
     Lookahead& lookahead = scratch.lookahead;
-    lookahead.clear();
-    foresee_outputs(range, part);
-    tiles.for_each_input_run(own.after(range).part(index, column_blocks),
-                             [&](PixelRun run) { work.input.foresee(lookahead, run, channels); });
-    lookahead.spread_over(scheme.terms().size() *
-                          turns_of(format, range.size(), part.size(), channels.size()));
+    foresee_block(
+        range, index,
+        scheme.terms().size() * turns_of(format, range.size(), part.size(), channels.size()));
     for (const Scheme::Term& term : scheme.terms()) {
       Product product = product_of(block, term);
       if (index == 0 && term.opens_input) pack_in_place(product.a);
@@ -291,8 +309,9 @@ void run_winograd(const Convolution& work, Context& context) {
   const PackedFilter own(plan.algorithm, taps, filter[0].slice_depth, plan.column_block);
   const int64_t inputs_size = Factor::rows(plan.algorithm.format, rows, channels).size();
   const int64_t sums_size = round_up(rows, 2) * pitch;
+  const bool packs_own = plan.is_one_block && !work.packed;
   const bool reuses = scheme.is_one_to_one() && plan.column_block >= plan.job_columns &&
-                      (!plan.is_one_block || filter[0].slices() == 1);
+                      (!plan.is_one_block || (packs_own && filter[0].slices() == 1));
   const PerWorker scratch(context, jobs, [&](Arena& arena) {
     // If inputs are multiplied only once, each point's sums take the place of the point before it.
     const PerPoint sums(arena, scheme.sums + reuses,
@@ -303,8 +322,8 @@ void run_winograd(const Convolution& work, Context& context) {
         reuses ? sums.from(1) : PerPoint(arena, scheme.inputs, inputs_size),
         sums,
         arena.take<float>((OutputJob::kOutputBatch + scheme.sums) * pitch),
-        arena.take<float>(plan.is_one_block ? own.size() : 0),
-        arena.take<float>(plan.is_one_block ? own.scratch_size(plan.column_block) : 0)};
+        arena.take<float>(packs_own ? own.size() : 0),
+        arena.take<float>(packs_own ? own.scratch_size(plan.column_block) : 0)};
   });
   run_jobs(context, jobs, [&](int64_t index, int worker) {
     OutputJob{work, filter, plan.job(problem, index), scratch[worker]}.run();
