@@ -143,14 +143,14 @@ def test_threads_share_a_program(make):
 
 
 @pytest.mark.parametrize("make", [small_resnet, small_densenet])
-def test_our_models_leave_only_a_small_classifier_to_pytorch(make, monkeypatch):
+def test_our_models_leave_no_step_to_pytorch(make, monkeypatch):
     x, ops = torch.randn(1, 3, 32, 32), []
     folded, run = warmed_up(make, x), TorchStep.run
     monkeypatch.setattr(
         TorchStep, "run", lambda step, *rest: ops.append(step.op) or run(step, *rest)
     )
     folded(x)
-    assert ops == [torch.ops.aten.addmm.default]
+    assert ops == []
 
 
 def test_pure_python_is_not_run_again(monkeypatch):
