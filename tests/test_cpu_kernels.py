@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pykernels import backends, convolution, ops
 from pykernels.nn import ConvBNReLU2d
 from pykernels.specs import Gate, Gradient, Operand, Window
-from tests.accuracy import assert_within
+from tests.accuracy import assert_within, rounding_bound
 from tests.stock import check, trained
 from tests.test_primitives import check_conv, check_conv_grad, make, plans_of
 
@@ -167,3 +167,54 @@ def test_stems_are_right_by_winograd(backend, threads, channels, taps, padding, 
     assert "+ winograd" in plans_of(backend, case, dtype, backward=True)[0]
     check_conv(backend, case, dtype, layout)
     check_conv_grad(backend, case, dtype, "relu", layout)
+
+
+def is_fixed_point(backend, case, backward=False):
+    """Whether every product of the case is, as it must be wherever bf16 has its dot product."""
+    has_dot = "bf16" in plans_of(backend, (2, 64, 64, 9, 9, Window((1, 1))), torch.bfloat16)[0]
+    (name,) = plans_of(backend, case, torch.bfloat16, backward)
+    assert name.count("int16") == has_dot * (1 + backward), name
+    return has_dot
+
+
+@pytest.mark.parametrize(
+    "case",
+    [(9, 63, 113, 14, 15, SAME), (12, 290, 161, 7, 8, SAME), (3, 128, 32, 27, 30, SAME)],
+    ids=["ragged", "deep", "narrowing"],
+)
+def test_bf16_winograd_is_right_in_fixed_point(backend, threads, case):
+    threads(2)
+    for backward in (False, True):
+        is_fixed_point(backend, case, backward)
+    check_conv(backend, case, torch.bfloat16)
+    check_conv_grad(backend, case, torch.bfloat16, "relu", "sliced", torch.float32)
+
+
+@pytest.mark.parametrize("scales", SCALES)
+def test_fixed_point_is_accurate_whatever_the_scales(backend, scales):
+    if not is_fixed_point(backend, (8, 128, 128, 12, 12, SAME)):
+        pytest.skip("no fixed point here")
+    x, weight = SCALES[scales](torch.randn(8, 128, 12, 12), torch.randn(128, 128, 3, 3))
+    x, grad = ops.in_layout(x.bfloat16()), make(x.shape, torch.bfloat16, "cpu")
+    grad[:, :, 1:] *= 1e-3  # a few pixels that dwarf the rest
+    out, weight_grad = convolution.forward(Operand(x), weight, SAME), torch.empty_like(weight)
+    ops.conv_grad(Gradient(grad), Operand(x), weight, SAME, Gate(), None, weight_grad)
+    exact = F.conv2d(x.double(), weight.double(), padding=1)
+    exact_grad = torch.nn.grad.conv2d_weight(x.double(), weight.shape, grad.double(), padding=1)
+    for ours, right in ((out, exact), (weight_grad, exact_grad)):
+        for dims in ((0, 2, 3), (1, 2, 3)):
+            errors = (ours - right).square().sum(dims) / right.square().sum(dims)
+            assert errors.max().sqrt() <= rounding_bound(torch.bfloat16)
+
+
+@pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
+def test_fixed_point_keeps_zeros_and_bad_values(backend, value):
+    is_fixed_point(backend, (8, 64, 64, 12, 12, SAME))
+    x, weight = make((8, 64, 12, 12), torch.bfloat16, "cpu"), torch.randn(64, 64, 3, 3)
+    x[2], weight[7] = 0, 0
+    x[2, 3, 5, 5] = value
+    out = convolution.forward(Operand(x), weight, SAME)
+    assert not out[2, :, 4:7, 4:7].isfinite().any() if value else not out[2].any()
+    assert not out[3:, 7].any()
+    exact = F.conv2d(x[3:].double(), weight.double(), padding=1)
+    assert_within(out[3:], exact, rounding_bound(torch.bfloat16))

@@ -112,6 +112,9 @@ void Balancer::balance(float* unit, int64_t depth) {
 }
 
 void pack_in_place(const Factor& factor) {
+#if defined(__AVX512F__)
+  if (factor.format.arithmetic == Arithmetic::kFixed) round_to_integers(factor);
+#endif
   if (factor.format.arithmetic != Arithmetic::kPaired) return;
   Balancer balancer(factor);
   for (int64_t slice = 0, left = factor.depth; left > 0; ++slice, left -= factor.slice_depth) {

@@ -51,9 +51,10 @@ std::string name_of(const ConvPlan& plan) {
   return (scheme           ? std::string("winograd ") + scheme->name
           : plan.is_narrow ? "narrow"
                            : "direct") +
-         (format.arithmetic == Arithmetic::kPaired ? " paired"
-          : format.arithmetic == Arithmetic::kDot  ? " bf16"
-                                                   : "");
+         (format.arithmetic == Arithmetic::kPaired  ? " paired"
+          : format.arithmetic == Arithmetic::kDot   ? " bf16"
+          : format.arithmetic == Arithmetic::kFixed ? " int16"
+                                                    : "");
 }
 
 }  // namespace

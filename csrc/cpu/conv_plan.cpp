@@ -13,12 +13,12 @@ namespace {
 constexpr double kRowCost = 8;               // of a direct product, however short
 constexpr int64_t kMostBlockPoints = 10000;  // bounds a Winograd job's scratch memory
 
-double pack_cost(Format format) { return format.arithmetic == Arithmetic::kPaired ? 9 : 4; }
+double pack_cost(Format format) { return format.has_pairs() ? 9 : 4; }
 
 // Tiles of few rows or of narrow panels wait for loads and for each other.
 double multiply_cost(Format format, double rows, double depth, int64_t columns) {
-  const bool pairs = format.arithmetic == Arithmetic::kPaired && columns > kLanes;
-  const double rate = pairs ? 0.72 : 1.0 / format.values_per_step();
+  const bool pairs = format.has_pairs() && columns > kLanes;
+  const double rate = (pairs ? 0.72 : 1.0) / format.values_per_step();
   const double width = columns <= kLanes ? 1.3 : vectors(columns);
   return (std::max(rows, 4.0) + 0.5) * (depth * rate + (pairs ? 10 : 5)) * width;
 }
@@ -29,8 +29,9 @@ double patch_ratio(const Grid& grid) { return grid.patch_pixels(96) / 96.0; }
 // Paired arithmetic pays for its packing only in products of some size.
 Algorithm algorithm_of(const Scheme* scheme, DType dtype, Machine machine, int64_t depth,
                        int64_t columns) {
-  if (!scheme && dtype == DType::kBFloat16 && machine.has_bf16_dot) {
-    return {scheme, {Arithmetic::kDot, 512}};
+  if (dtype == DType::kBFloat16 && machine.has_bf16_dot) {
+    if (!scheme) return {scheme, {Arithmetic::kDot, 512}};
+    if (depth >= 32 && true) return {scheme, {Arithmetic::kFixed}};
   }
   const int64_t fewest_columns = scheme ? 96 : 64;
   if (!machine.has_spare_adders || depth < 48 || columns < fewest_columns) return {scheme, {}};
@@ -59,6 +60,7 @@ class Search {
     const int64_t phases = problem_.phases(), taps = problem_.shape.taps();
     const int64_t depth = ceil_div(taps, phases) * channels_;
     const int64_t words = ceil_div(depth, format.values_per_step());
+    const double mean_depth = 1.0 * taps * channels_ / phases;
     double ratio = 1;
     for (int64_t i = 0; i < phases; ++i) {
       ratio = std::max(ratio, patch_ratio(problem_.phase(i).grid));
@@ -72,13 +74,13 @@ class Search {
         // The packed rows get a quarter of L2.
         const int64_t tallest = std::clamp<int64_t>(l2_floats_ / 4 / words, 48, 72);
         plan.row_block = own <= 128 ? own : even_block(own, tallest, kTileRows);
-        const int64_t widest =
-            plan.is_one_block ? std::min<int64_t>(l2_floats_ / 8 / depth, 256) : 128;
+        const int64_t widest = plan.is_one_block ? std::min<int64_t>(l2_floats_ / 8 / depth, 256)
+                               : depth <= 128    ? 256
+                                                 : 128;
         plan.column_block = even_block(columns, widest, kPanel);
         plan.filter_is_far =
             !plan.is_one_block && (problem_.packed || words * columns > l2_floats_ / 4);
         const double filter = taps * channels_ * vectors(columns);
-        const double mean_depth = 1.0 * taps * channels_ / phases;
         return overlapped(multiply_cost(format, rows, mean_depth, columns), plan,
                           filter / format.values_per_step(), ceil_div(own, plan.row_block)) +
                rows * (kStageCost * ratio * vectors(channels_) * std::min(mean_depth / depth, 1.0) +
@@ -106,7 +108,7 @@ class Search {
           if (is_one_block && rows * std::max(scheme.inputs, scheme.sums) > kMostBlockPoints)
             return INFINITY;
           // Low blocks stay in L2, and tall ones fetch a large filter less often.
-          const int64_t floats = scheme.filters * channels_ * columns;
+          const int64_t floats = scheme.filters * channels_ * columns / format.values_per_step();
           const bool is_large = floats > 4 * l2_floats_ ||
                                 (rows <= 64 && floats > l2_floats_ / 2 && channels_ <= 2 * columns);
           const int64_t tallest = (is_large ? 64 : 24) * 36 / ((scheme.inputs + scheme.sums) / 2);
@@ -125,7 +127,7 @@ class Search {
               is_one_block ? 0 : spill_cost(scheme.filters * channels_ * columns_ / 2);
           const double transform = problem_.shape.taps() * kReadFilterCost +
                                    scheme.filters * (kPointCost + packing + filter_spill);
-          return overlapped(products, plan, scheme.filters * filter,
+          return overlapped(products, plan, scheme.filters * filter / format.values_per_step(),
                             ceil_div(rows, plan.row_block)) +
                  rows * (input * vectors(channels_) + kPointCost * scheme.sums * vectors(columns)) +
                  (columns < columns_
@@ -144,8 +146,11 @@ class Search {
     for_each_filter_block(algorithm, std::max<int64_t>(1152 / taps, 16), [&](ConvPlan start) {
       const int64_t channels = start.job_channels, columns = start.job_columns;
       consider(start, grid_.outputs(), [&](ConvPlan& plan, int64_t rows) {
-        plan.row_block = even_block(rows, 128 * format.values_per_step(), 2 * kTurnSteps);
-        plan.column_block = even_block(columns, 128, kPanel);
+        // Sums that do not stay in L2 are worth fetching less often.
+        const bool is_far = taps * channels * columns >= l2_floats_ / 2 && rows > 256;
+        plan.row_block =
+            even_block(rows, (is_far ? 256 : 128) * format.values_per_step(), 2 * kTurnSteps);
+        plan.column_block = even_block(columns, is_far ? 64 : 128, kPanel);
         plan.is_one_block = plan.row_block >= rows;
         const int64_t blocks = ceil_div(rows, plan.row_block);
         const double sums = taps * channels * vectors(columns);
@@ -171,11 +176,11 @@ class Search {
         // So few channels are bound by reading the gradient, which needs room in L2 to arrive.
         if (channels_ < 16 && tallest > 32) break;
         consider(start, tiles.count(), [&](ConvPlan& plan, int64_t rows) {
-          plan.row_block = even_block(rows, tallest, kTurnSteps);
+          plan.row_block = even_block(rows, tallest, kTurnSteps * format.values_per_step());
           plan.column_block = even_block(columns, tallest > 32 ? kPanel : 64, kPanel);
           const double spill = spill_cost(
               plan.row_block * (scheme.inputs * channels + scheme.sums * plan.column_block));
-          const double packing = format.arithmetic == Arithmetic::kPaired ? pack_cost(format) : 0;
+          const double packing = format.has_pairs() ? pack_cost(format) : 0;
           plan.channel_block = 32;
           plan.is_one_block = plan.row_block >= rows;
           const int64_t blocks = ceil_div(rows, plan.row_block);
@@ -300,7 +305,8 @@ ConvPlan plan_conv(const ConvProblem& problem, Machine machine) {
         algorithm.scheme ? Tiles(problem, *algorithm.scheme).count() : problem.pixels();
     // Nor do a few tiles repay fetching the many points of a strided one.
     if (problem.packed && algorithm.scheme == &kStrided && rows < 64) continue;
-    if (!problem.packed && rows < 40 && algorithm.format.arithmetic == Arithmetic::kPaired) {
+    if (!problem.packed && algorithm.format.has_pairs() &&
+        rows * algorithm.format.values_per_step() < 40) {
       algorithm.format = {};
     }
     algorithm.scheme ? search.winograd(algorithm) : search.direct(algorithm);
@@ -329,8 +335,11 @@ ConvPlan plan_weight_grad(const ConvProblem& problem, Machine machine) {
   Search search(problem, machine);
   const DType dtype = problem.shape.dtype;
   const int64_t pixels = problem.pixels(), columns = problem.columns();
-  search.direct_weight_grad(algorithm_of(nullptr, dtype, machine, pixels, columns));
+  const Algorithm direct = algorithm_of(nullptr, dtype, machine, pixels, columns);
+  search.direct_weight_grad(direct);
   for (const Scheme* scheme : schemes_for(problem)) {
+    // Its many points cost more to transform than they save of 16-bit products.
+    if (scheme == &kStrided && direct.format.values_per_step() > 1) continue;
     search.winograd_weight_grad({scheme, {}});
     if (scheme == &kF4x4) continue;
     const Algorithm algorithm =

@@ -34,12 +34,19 @@ struct PerPoint {
   }
 };
 
+// Integers that are used at once and only once can all take the same place, which stays in cache.
+Factor with_twin(Factor factor, float* place) {
+  if (place) factor.twin = place;
+  return factor;
+}
+
 struct OutputJob {
   struct Scratch {
     Lookahead lookahead;
     TileBlock::Entry* entries;
     PerPoint inputs, sums;
     float *outputs, *filter, *taps;
+    float *inputs_twin, *filter_twin;  // null, or for all points in turn
   };
 
   const Convolution& work;
@@ -77,7 +84,9 @@ struct OutputJob {
     });
   }
 
-  Factor inputs_at(int point) const { return layout.at(scratch.inputs[point]); }
+  Factor inputs_at(int point) const {
+    return with_twin(layout.at(scratch.inputs[point]), scratch.inputs_twin);
+  }
 
   // The term's product, less its right factor.
   Product product_of(const TileBlock& block, const Scheme::Term& term) const {
@@ -123,8 +132,9 @@ struct OutputJob {
       product.b = filter[term.filter].part(part);
       const bool is_last = &term == &scheme.terms().back();
       if (plan.filter_is_far && (term.opens_filter || is_last || (&term + 1)->opens_filter)) {
-        product.next_b =
-            (is_last ? filter[0].part(next) : filter[(&term + 1)->filter].part(part)).data;
+        product.next_b = (is_last ? filter[0].part(next) : filter[(&term + 1)->filter].part(part))
+                             .as_multiplied()
+                             .data;
       }
       multiply(product, lookahead);
     }
@@ -151,7 +161,7 @@ struct OutputJob {
       for (const Scheme::Term& term : scheme.terms()) {
         Product product = product_of(block, term);
         product.a = product.a.slice(slice);
-        product.b = packed[term.filter];
+        product.b = with_twin(packed[term.filter], scratch.filter_twin);
         product.accumulate |= slice > 0;
         if (index == 0 && term.opens_input) pack_in_place(product.a);
         if (term.opens_filter) pack_in_place(product.b);
@@ -204,6 +214,7 @@ struct WeightJob {
     Lookahead lookahead;
     TileBlock::Entry* entries;
     PerPoint inputs, gradients, sums;
+    float* inputs_twin;  // null, or for all points in turn
   };
 
   const Correlation& work;
@@ -233,7 +244,7 @@ struct WeightJob {
                                  scratch.gradients.pitch);
         foresee(range, i);
         for_each_block({0, channels.size()}, plan.channel_block, [&](Range few) {
-          multiply_points(block, layout, few, part.size(), i == 0);
+          multiply_points(block, few, part.size(), i == 0);
           with_forward_scheme(scheme, [&]<class W>(W) {
             add_taps<W::filter_grad>(few, part.size(), work.result.matrix(index, worker, i),
                                      range.begin > own.begin);
@@ -244,15 +255,20 @@ struct WeightJob {
     });
   }
 
-  void multiply_points(const TileBlock& block, Factor layout, Range few, int64_t width,
-                       bool packs_inputs) {
+  void multiply_points(const TileBlock& block, Range few, int64_t width, bool packs_inputs) {
+    const int64_t depth = block.entries().size();
+    const Factor all_inputs = Factor::columns(format, channels.size(), depth),
+                 all_gradients = Factor::columns(format, width, depth);
     for (const Scheme::Term& term : scheme.terms()) {
       // The header of a factor that starts at a later slot takes the place of those before it.
       const Range slots = block.slots_with(term);
-      layout.depth = slots.size();
-      const Factor inputs = layout.at(scratch.inputs[term.input] + slots.begin * kLanes).part(few);
-      const Factor gradients =
-          layout.at(scratch.gradients[term.sum] + slots.begin * kLanes).part({0, width});
+      const auto from_slots = [&](Factor factor) {
+        factor.data += slots.begin * kLanes, factor.depth = slots.size();
+        return factor;
+      };
+      const Factor inputs = with_twin(
+          from_slots(all_inputs.at(scratch.inputs[term.input]).part(few)), scratch.inputs_twin);
+      const Factor gradients = from_slots(all_gradients.at(scratch.gradients[term.sum]));
       if (packs_inputs) pack_in_place(inputs);
       if (few.begin == 0 && term.opens_sum) pack_in_place(gradients);
       multiply({inputs, gradients, scratch.sums[term.filter], sums_pitch, !term.opens_filter},
@@ -307,10 +323,12 @@ void run_winograd(const Convolution& work, Context& context) {
 
   const int64_t pitch = padded_pitch(plan.column_block);
   const PackedFilter own(plan.algorithm, taps, filter[0].slice_depth, plan.column_block);
-  const int64_t inputs_size = Factor::rows(plan.algorithm.format, rows, channels).size();
+  const Factor inputs = Factor::rows(plan.algorithm.format, rows, channels);
+  const bool is_once = plan.column_block >= plan.job_columns && scheme.spread == 1;
+  const int64_t inputs_size = is_once ? inputs.values_size() : inputs.size();
   const int64_t sums_size = round_up(rows, 2) * pitch;
   const bool packs_own = plan.is_one_block && !work.packed;
-  const bool reuses = scheme.is_one_to_one() && plan.column_block >= plan.job_columns &&
+  const bool reuses = is_once && scheme.stride == 1 &&
                       (!plan.is_one_block || (packs_own && filter[0].slices() == 1));
   const PerWorker scratch(context, jobs, [&](Arena& arena) {
     // If inputs are multiplied only once, each point's sums take the place of the point before it.
@@ -323,7 +341,9 @@ void run_winograd(const Convolution& work, Context& context) {
         sums,
         arena.take<float>((OutputJob::kOutputBatch + scheme.sums) * pitch),
         arena.take<float>(packs_own ? own.size() : 0),
-        arena.take<float>(packs_own ? own.scratch_size(plan.column_block) : 0)};
+        arena.take<float>(packs_own ? own.scratch_size(plan.column_block) : 0),
+        is_once ? arena.take<float>(inputs.twin_size()) : nullptr,
+        arena.take<float>(own[0].twin_size())};
   });
   run_jobs(context, jobs, [&](int64_t index, int worker) {
     OutputJob{work, filter, plan.job(problem, index), scratch[worker]}.run();
@@ -339,10 +359,13 @@ void run_winograd(const Correlation& work, Context& context) {
   };
   const PerWorker scratch(context, jobs, [&](Arena& arena) {
     return WeightJob::Scratch{
-        Lookahead(arena), arena.take<TileBlock::Entry>(plan.row_block),
+        Lookahead(arena),
+        arena.take<TileBlock::Entry>(plan.row_block),
         PerPoint(arena, scheme.inputs, size(plan.job_channels)),
         PerPoint(arena, scheme.sums, size(plan.column_block)),
-        PerPoint(arena, scheme.filters, plan.channel_block * padded_pitch(plan.column_block))};
+        PerPoint(arena, scheme.filters, plan.channel_block * padded_pitch(plan.column_block)),
+        plan.column_block >= plan.job_columns ? arena.take<float>(size(plan.channel_block))
+                                              : nullptr};
   });
   run_jobs(context, jobs, [&](int64_t index, int worker) {
     WeightJob{work, index, worker, scratch[worker]}.run();

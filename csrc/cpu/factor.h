@@ -13,11 +13,12 @@ namespace pykernels::cpu {
 
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;
 
-// gemm.cpp explains the last two, which exist for AVX-512 only.
+// gemm.cpp explains the last three, which exist for AVX-512 only.
 enum class Arithmetic {
   kPlain,
   kPaired,  // fp32, with 11 multiplications for 16 products
   kDot,     // bf16, two neighbours along the depth in each lane
+  kFixed,   // int16, two in each lane and paired, with twice the rate of kPaired
 };
 
 // Calls body(constant) with the arithmetic as a constant.
@@ -27,6 +28,7 @@ PYKERNELS_INLINE void with_arithmetic([[maybe_unused]] Arithmetic arithmetic, Bo
 #if defined(__AVX512F__)
   if (arithmetic == kPaired) return body(std::integral_constant<Arithmetic, kPaired>{});
   if (arithmetic == kDot) return body(std::integral_constant<Arithmetic, kDot>{});
+  if (arithmetic == kFixed) return body(std::integral_constant<Arithmetic, kFixed>{});
 #endif
   body(std::integral_constant<Arithmetic, kPlain>{});
 }
@@ -39,12 +41,18 @@ struct Format {
   // size.
   float least_share = 0;
 
-  int64_t values_per_step() const { return arithmetic == Arithmetic::kDot ? 2 : 1; }
+  constexpr int64_t values_per_step() const {
+    return arithmetic == Arithmetic::kDot || arithmetic == Arithmetic::kFixed ? 2 : 1;
+  }
+  constexpr bool has_pairs() const {
+    return arithmetic == Arithmetic::kPaired || arithmetic == Arithmetic::kFixed;
+  }
 };
 
-// Only paired arithmetic fills the header. Each of its vectors has a lane for a row or a column.
+// Only arithmetic with pairs fills the header. Each of its vectors has a lane for a row or a
+// column.
 enum HeaderField {
-  kUnscale = 0,         // the power of two by which the values were divided, to a norm of about 1
+  kUnscale = 0,  // by which the values were divided; for fp32 a power of two, to a norm of about 1
   kBias = kLanes,       // what cancels the products of neighbours
   kLeast = 2 * kLanes,  // the smallest result that can be trusted; NaN if none can
   kHeader = 3 * kLanes
@@ -61,6 +69,10 @@ struct Factor {
   int64_t count, depth;  // the count is of rows or of columns
   int64_t slice_depth, unit_pitch, slice_pitch;
   float* data = nullptr;
+  // In fixed point the values stay as they are, for tiles that have to be done again, and
+  // pack_in_place() writes their integers into a twin. Unless it is moved, that follows them.
+  int64_t twin_unit_pitch = 0, twin_slice_pitch = 0;
+  float* twin = nullptr;
 
   static Factor rows(Format format, int64_t count, int64_t depth) {
     return {format, true, count, depth};
@@ -72,7 +84,9 @@ struct Factor {
   int64_t unit_size() const { return by_rows ? kTileRows : kLanes; }
   int64_t slices() const { return (depth + slice_depth - 1) / slice_depth; }
   Range slice_range(int64_t slice) const { return Range{0, depth}.block(slice, slice_depth); }
-  int64_t size() const { return slices() * slice_pitch; }  // in floats
+  int64_t size() const { return values_size() + twin_size(); }  // in floats
+  int64_t values_size() const { return slices() * slice_pitch; }
+  int64_t twin_size() const { return slices() * twin_slice_pitch; }
   float* unit(int64_t slice, int64_t index) const {
     return data + slice * slice_pitch + index * unit_pitch;
   }
@@ -80,12 +94,27 @@ struct Factor {
   Factor at(const float* place) const {
     Factor result = *this;
     result.data = const_cast<float*>(place);
+    result.twin = result.data + values_size();
+    return result;
+  }
+
+  Factor moved(int64_t floats, int64_t twin_floats) const {
+    Factor result = *this;
+    result.data += floats, result.twin += twin_floats;
+    return result;
+  }
+
+  Factor as_multiplied() const {
+    if (format.arithmetic != Arithmetic::kFixed) return *this;
+    Factor result = *this;
+    result.data = twin, result.unit_pitch = twin_unit_pitch, result.slice_pitch = twin_slice_pitch;
     return result;
   }
 
   // Some of the rows or columns, from the start of a unit.
   Factor part(Range range) const {
-    Factor result = at(unit(0, by_rows ? range.begin / kTileRows : range.begin / kLanes));
+    const int64_t index = by_rows ? range.begin / kTileRows : range.begin / kLanes;
+    Factor result = moved(index * unit_pitch, index * twin_unit_pitch);
     result.count = range.size();
     return result;
   }
@@ -93,14 +122,14 @@ struct Factor {
   // Some of the depth of a factor by columns of one slice, from an even position. What is packed
   // into it is left for pack_in_place().
   Factor raw_part(Range range) const {
-    Factor result = at(data + range.begin * kLanes / format.values_per_step());
+    Factor result = moved(range.begin * kLanes / format.values_per_step(), 0);
     result.depth = range.size();
     if (format.arithmetic == Arithmetic::kPaired) result.format = {};
     return result;
   }
 
   Factor slice(int64_t index) const {
-    Factor result = at(unit(index, 0));
+    Factor result = moved(index * slice_pitch, index * twin_slice_pitch);
     result.depth = slice_range(index).size();
     return result;
   }
@@ -111,9 +140,13 @@ struct Factor {
     const int64_t even = depth <= format.deepest ? std::max<int64_t>(depth, 1)
                                                  : ceil_div(depth, ceil_div(depth, format.deepest));
     const int64_t steps = round_up(format.values_per_step() == 2 ? (even + 1) / 2 : even, kLanes);
+    const int64_t units = by_rows ? ceil_div(count, kTileRows) : ceil_div(count, kLanes);
     slice_depth = steps * format.values_per_step();
     unit_pitch = kHeader + steps * unit_size();
-    slice_pitch = unit_pitch * (by_rows ? ceil_div(count, kTileRows) : ceil_div(count, kLanes));
+    if (format.arithmetic == Arithmetic::kFixed) {
+      twin_unit_pitch = std::exchange(unit_pitch, kHeader + slice_depth * unit_size());
+    }
+    slice_pitch = unit_pitch * units, twin_slice_pitch = twin_unit_pitch * units;
   }
 };
 
@@ -131,8 +164,9 @@ void pack(const Matrix& matrix, const Factor& factor);
 
 // Completes a factor whose fp32 values were written straight into their places.
 void pack_in_place(const Factor& factor);
+void round_to_integers(const Factor& factor);  // which is how, in fixed point
 
-// Does that for one unit after another. They are all complete once it is destroyed.
+// Does that in fp32 for one unit after another. They are all complete once it is destroyed.
 class Balancer {
  public:
   explicit Balancer(const Factor& factor)

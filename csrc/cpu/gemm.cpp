@@ -6,6 +6,9 @@
 // Its rounding errors are relative to the norms of the row and the column, which packing makes
 // alike. That is as good as plain arithmetic unless the results are far smaller than those norms
 // suggest. Each tile checks this for each of its rows and columns, and if need be starts again.
+//
+// In fixed point the same identity is exact, and it is rounding to integers that errs relative to
+// the norms. The check is the same, and a tile that fails it starts again from the fp32 values.
 #include "cpu/gemm.h"
 
 #include <array>
@@ -17,8 +20,8 @@ namespace {
 
 // What the tiles of one slice of one panel share.
 struct Panel {
-  const float* b;
-  int64_t b_pitch, c_pitch;
+  const float *a, *b;
+  int64_t a_pitch, b_pitch, c_pitch;
   int turns, last_steps;
   bool accumulate;
   int64_t ahead_bytes;  // of the next panel, to prefetch in each turn
@@ -54,6 +57,8 @@ struct RegisterTile {
       unroll<kVectors>([&](int j) PYKERNELS_LAMBDA {
         if constexpr (kArithmetic == Arithmetic::kDot) {
           add_bf16_products(sums[i][j], value, columns[j]);
+        } else if constexpr (kArithmetic == Arithmetic::kFixed) {
+          add_int16_products(sums[i][j], value, columns[j]);
         } else {
           add_product(sums[i][j], value, columns[j]);
         }
@@ -67,8 +72,13 @@ struct RegisterTile {
     unroll<kRows>([&](int i) PYKERNELS_LAMBDA {
       const Vec a0 = left(i, step), a1 = left(i, step + 1), a2 = left(i, step + 2);
       unroll<kVectors>([&](int j) PYKERNELS_LAMBDA {
-        add_product(sums[i][j], a2, b2[j]);
-        add_pair<kNegated>(sums[i][j], a0, a1, b0[j], b1[j]);
+        if constexpr (kArithmetic == Arithmetic::kFixed) {
+          add_int16_products(sums[i][j], a2, b2[j]);
+          add_int16_pair(sums[i][j], a0, a1, b0[j], b1[j]);
+        } else {
+          add_product(sums[i][j], a2, b2[j]);
+          add_pair<kNegated>(sums[i][j], a0, a1, b0[j], b1[j]);
+        }
       });
     });
   }
@@ -107,8 +117,8 @@ struct RegisterTile {
   PYKERNELS_INLINE bool is_trusted(const Panel& panel, const float* header) const {
     bool trusted = true;
     unroll<kRows>([&](int i) PYKERNELS_LAMBDA {
-      trusted = trusted &&
-                any_at_least(larger_size(sums[i][0], sums[i][1]), broadcast(header[kLeast + i]));
+      trusted = trusted && any_at_least(larger_size(sums[i][0], sums[i][kVectors - 1]),
+                                        broadcast(header[kLeast + i]));
     });
     unroll<kVectors>([&](int j) PYKERNELS_LAMBDA {
       Vec peak = larger_size(sums[0][j], sums[1][j]);
@@ -120,7 +130,7 @@ struct RegisterTile {
 };
 
 // `header` is at the lane of the tile's first row. Without kPairs, factors packed for paired
-// arithmetic are multiplied plainly. That cannot fail.
+// fp32 are multiplied plainly. That cannot fail.
 template <Arithmetic kArithmetic, bool kPairs, bool kByRows, int kRows, int kVectors>
 __attribute__((noinline)) bool multiply_tile(const Panel& panel, const float* header, float* c,
                                              const char* ahead, Lookahead::Stream stream) {
@@ -131,7 +141,11 @@ __attribute__((noinline)) bool multiply_tile(const Panel& panel, const float* he
   unroll<kVectors>([&](int j)
                        PYKERNELS_LAMBDA { tile.b[j] = panel.b + j * panel.b_pitch + kHeader; });
   tile.each([&](int i, int j) PYKERNELS_LAMBDA {
-    tile.sums[i][j] = kPairs ? b_header(j, kBias) + header[kBias + i] : Vec{};
+    if constexpr (kArithmetic == Arithmetic::kFixed) {
+      tile.sums[i][j] = add_int32(b_header(j, kBias), broadcast(header[kBias + i]));
+    } else {
+      tile.sums[i][j] = kPairs ? b_header(j, kBias) + header[kBias + i] : Vec{};
+    }
   });
   const auto each_of_c = [&, pitch = panel.c_pitch](auto body) PYKERNELS_LAMBDA {
     float* row = opaque(c);
@@ -143,6 +157,11 @@ __attribute__((noinline)) bool multiply_tile(const Panel& panel, const float* he
   if (panel.accumulate)
     each_of_c([](int, int, float* at) PYKERNELS_LAMBDA { __builtin_prefetch(at); });
   tile.template accumulate<kPairs>(panel, ahead, stream);
+  if constexpr (kArithmetic == Arithmetic::kFixed) {
+    tile.each([&](int i, int j) PYKERNELS_LAMBDA {
+      tile.sums[i][j] = __builtin_convertvector((Ints)tile.sums[i][j], Vec);
+    });
+  }
   if constexpr (kPairs) {
     if (!tile.is_trusted(panel, header)) [[unlikely]]
       return false;
@@ -153,7 +172,7 @@ __attribute__((noinline)) bool multiply_tile(const Panel& panel, const float* he
   const auto finish = [&](bool adds) PYKERNELS_LAMBDA {
     each_of_c([&](int i, int j, float* at) PYKERNELS_LAMBDA {
       Vec v = tile.sums[i][j];
-      if constexpr (kArithmetic == Arithmetic::kPaired) v = v * header[kUnscale + i] * unscale[j];
+      if constexpr (Format{kArithmetic}.has_pairs()) v = v * header[kUnscale + i] * unscale[j];
       store(at, adds ? v + load(at) : v);
     });
   };
@@ -174,34 +193,41 @@ PYKERNELS_INLINE TileFunction tile_function(int64_t rows) {
 
 // A single vector of columns is bound by loads, so it joins the last panel if there are registers.
 template <Arithmetic kArithmetic>
-constexpr int kMostVectors = kTileVectors + (kLanes == 16 && kArithmetic != Arithmetic::kPaired);
+constexpr int kMostVectors = kTileVectors + (kLanes == 16 && !Format{kArithmetic}.has_pairs());
 
+// `plain` is the panel for tiles that are done without pairs.
 template <Arithmetic kArithmetic, bool kByRows, int kVectors = kMostVectors<kArithmetic>>
-PYKERNELS_INLINE void multiply_panel(const Panel& panel, int64_t vectors, const Factor& a,
-                                     const float* first, float* c, const char* ahead,
+PYKERNELS_INLINE void multiply_panel(const Panel& panel, const Panel& plain, int64_t vectors,
+                                     int64_t count, float* c, const char* ahead,
                                      Lookahead& lookahead) {
   if constexpr (kVectors > 1) {
     if (vectors < kVectors) {
-      return multiply_panel<kArithmetic, kByRows, kVectors - 1>(panel, vectors, a, first, c, ahead,
-                                                                lookahead);
+      return multiply_panel<kArithmetic, kByRows, kVectors - 1>(panel, plain, vectors, count, c,
+                                                                ahead, lookahead);
     }
   }
-  constexpr bool kPairs = kArithmetic == Arithmetic::kPaired && kVectors == 2;
+  constexpr bool kIsFixed = kArithmetic == Arithmetic::kFixed;
+  constexpr bool kPairs = kIsFixed || (kArithmetic == Arithmetic::kPaired && kVectors == 2);
+  constexpr Arithmetic kPlainly = kIsFixed ? Arithmetic::kPlain : kArithmetic;
   int failures = 0;  // in a row; after two, the rest is unlikely to do better
-  for (uint64_t row = 0; row < uint64_t(a.count); row += kTileRows) {
-    const float* header = kByRows ? first + row / kTileRows * a.unit_pitch
-                                  : first + row / kLanes * a.unit_pitch + row % kLanes;
-    const int64_t rows = a.count - row;
-    Lookahead::Stream stream = lookahead.take(std::max(panel.turns, 1));
+  for (uint64_t row = 0; row < uint64_t(count); row += kTileRows) {
+    const auto header = [&](const Panel& of) PYKERNELS_LAMBDA {
+      return kByRows ? of.a + row / kTileRows * of.a_pitch
+                     : of.a + row / kLanes * of.a_pitch + row % kLanes;
+    };
+    const int64_t rows = count - row;
+    const bool pairs = kPairs && failures < 2;
+    Lookahead::Stream stream = lookahead.take(std::max((pairs ? panel : plain).turns, 1));
     bool done = false;
-    if (kPairs && failures < 2) {
-      done = tile_function<kArithmetic, kPairs, kByRows, kVectors>(rows)(panel, header, c, ahead,
-                                                                         stream);
+    if (pairs) {
+      done = tile_function<kArithmetic, kPairs, kByRows, kVectors>(rows)(panel, header(panel), c,
+                                                                         ahead, stream);
       failures = done ? 0 : failures + 1;
       stream.pace = 0;
     }
     if (!done)
-      tile_function<kArithmetic, false, kByRows, kVectors>(rows)(panel, header, c, ahead, stream);
+      tile_function<kPlainly, false, kByRows, kVectors>(rows)(plain, header(plain), c, ahead,
+                                                              stream);
     c += kTileRows * panel.c_pitch;
     ahead += panel.turns * panel.ahead_bytes;
   }
@@ -209,29 +235,37 @@ PYKERNELS_INLINE void multiply_panel(const Panel& panel, int64_t vectors, const 
 
 template <Arithmetic kArithmetic, bool kByRows>
 void multiply_slices(const Product& product, Lookahead& lookahead) {
-  const Factor &a = product.a, &b = product.b;
+  constexpr bool kIsFixed = kArithmetic == Arithmetic::kFixed;
+  const Factor a = product.a.as_multiplied(), b = product.b.as_multiplied();
   const int64_t vectors = ceil_div(b.count, kLanes);
-  Panel panel{.b_pitch = b.unit_pitch, .c_pitch = product.c_pitch};
-  if (product.next_b) {
-    const int lines = kTileVectors * kTurnSteps * sizeof(Vec) / kLine;
-    panel.ahead_bytes = kLine * ceil_div(lines, ceil_div(a.count, kTileRows));
-  }
+  const int lines = product.next_b ? kTileVectors * kTurnSteps * sizeof(Vec) / kLine : 0;
+  const int64_t ahead_bytes = lines ? kLine * ceil_div(lines, ceil_div(a.count, kTileRows)) : 0;
   for (int64_t slice = 0, left = a.depth; left > 0; ++slice, left -= a.slice_depth) {
-    const int64_t depth = std::min(left, a.slice_depth);
-    const int steps = kArithmetic == Arithmetic::kDot ? (depth + 1) / 2 : depth;
-    panel.turns = steps / kTurnSteps;
-    panel.last_steps = steps % kTurnSteps;
-    panel.accumulate = product.accumulate || slice > 0;
+    const int depth = std::min(left, a.slice_depth);
     for (int64_t first = 0, count; first < vectors; first += count) {
       count = std::min<int64_t>(kTileVectors, vectors - first);
       if (vectors - first == kTileVectors + 1) {
         count = kTileVectors > 2 ? kTileVectors - 1 : kMostVectors<kArithmetic>;
       }
-      panel.b = b.unit(slice, first);
+      const auto panel_of = [&](const Factor& a, const Factor& b, unsigned steps,
+                                int64_t ahead_bytes) PYKERNELS_LAMBDA {
+        return Panel{a.unit(slice, 0),
+                     b.unit(slice, first),
+                     a.unit_pitch,
+                     b.unit_pitch,
+                     product.c_pitch,
+                     int(steps / kTurnSteps),
+                     int(steps % kTurnSteps),
+                     product.accumulate || slice > 0,
+                     ahead_bytes};
+      };
+      const Panel panel =
+          panel_of(a, b, ceil_div(depth, Format{kArithmetic}.values_per_step()), ahead_bytes);
+      const Panel exact = panel_of(product.a, product.b, depth, 0);
       const float* next = first + count < vectors ? b.unit(slice, first + count)
                           : left > depth          ? b.unit(slice + 1, 0)
                                                   : product.next_b;
-      multiply_panel<kArithmetic, kByRows>(panel, count, a, a.unit(slice, 0),
+      multiply_panel<kArithmetic, kByRows>(panel, kIsFixed ? exact : panel, count, a.count,
                                            product.c + first * kLanes,
                                            reinterpret_cast<const char*>(next), lookahead);
     }

@@ -19,7 +19,8 @@ Machine detect() {
   // fp32.
   __builtin_cpu_init();
   machine.has_spare_adders = __builtin_cpu_is("amd");
-  machine.has_bf16_dot = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+  machine.has_bf16_dot = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") &&
+                         __builtin_cpu_supports("avx512vnni");
 #endif
   return machine;
 }

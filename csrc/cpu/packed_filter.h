@@ -28,7 +28,7 @@ class PackedFilter {
     return result;
   }
 
-  Factor operator[](int point) const { return first_.at(first_.data + point * pitch_); }
+  Factor operator[](int point) const { return first_.moved(point * pitch_, point * pitch_); }
 
   // Fills all of it from a block of this size. Each of Winograd's points then still needs
   // pack_in_place(), which is best left until it is multiplied.

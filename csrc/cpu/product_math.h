@@ -1,4 +1,4 @@
-// The instructions of a product's inner loop. Those for bf16 are not part of the instruction set
+// The instructions of a product's inner loop. Those for 16 bits are not part of the instruction set
 // that the file is compiled for, so they are assembly, and only a plan that saw them may ask.
 #pragma once
 
@@ -70,6 +70,14 @@ PYKERNELS_INLINE void add_products(Vec& sum, Vec a, Vec b) {
   }
 }
 
+// Each lane of a and b holds two int16, and one of the sums an int32. Sums wrap around.
+void add_int16_products(Vec& sum, Vec a, Vec b);
+void add_int16_pair(Vec& sum, Vec a0, Vec a1, Vec b0, Vec b1);  // sum += (a0 + b1) . (a1 + b0)
+PYKERNELS_INLINE Vec add_int32(Vec a, Vec b) { return (Vec)((Words)a + (Words)b); }
+Vec join_low_halves(Vec first, Vec second);        // of their lanes: all of one, then the other's
+Vec interleave_low_halves(Vec first, Vec second);  // one of each in every lane
+
+Vec square_root(Vec v);
 Vec larger_size(Vec a, Vec b);  // max(|a|, |b|)
 bool any_at_least(Vec v, Vec least);
 bool all_at_least(Vec v, Vec least);
@@ -103,6 +111,29 @@ PYKERNELS_INLINE Vec interleave_as_bf16(Vec first, Vec second) {
   return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)both);
 }
 
+PYKERNELS_INLINE void add_int16_products(Vec& sum, Vec a, Vec b) {
+  asm volatile("vpdpwssd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+// As assembly, or the compiler would broadcast a0 and a1 by way of its integer registers.
+PYKERNELS_INLINE void add_int16_pair(Vec& sum, Vec a0, Vec a1, Vec b0, Vec b1) {
+  Vec first, second;
+  asm volatile("vpaddw %1, %2, %0" : "=v"(first) : "v"(a0), "v"(b1));
+  asm volatile("vpaddw %1, %2, %0" : "=v"(second) : "v"(a1), "v"(b0));
+  add_int16_products(sum, first, second);
+}
+
+PYKERNELS_INLINE Vec join_low_halves(Vec first, Vec second) {
+  const Ints order = vector_of<Ints>([](int lane) { return 4 * lane | (4 * lane + 2) << 16; });
+  return (Vec)_mm512_permutex2var_epi16((__m512i)first, (__m512i)order, (__m512i)second);
+}
+
+PYKERNELS_INLINE Vec interleave_low_halves(Vec first, Vec second) {
+  const Ints order = vector_of<Ints>([](int lane) { return 2 * lane | 2 * (kLanes + lane) << 16; });
+  return (Vec)_mm512_permutex2var_epi16((__m512i)first, (__m512i)order, (__m512i)second);
+}
+
+PYKERNELS_INLINE Vec square_root(Vec v) { return _mm512_sqrt_ps(v); }
 PYKERNELS_INLINE Vec larger_size(Vec a, Vec b) { return _mm512_range_ps(a, b, 0b1011); }
 PYKERNELS_INLINE bool any_at_least(Vec v, Vec least) {
   return _mm512_cmp_ps_mask(v, least, _CMP_GE_OQ) != 0;

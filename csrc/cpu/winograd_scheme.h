@@ -50,7 +50,6 @@ struct Scheme {
   constexpr int optional_terms() const {
     return std::count_if(side_.begin(), side_.end(), [](SideTerm t) { return t.is_optional; });
   }
-  constexpr bool is_one_to_one() const { return stride == spread; }
 
  private:
   constexpr void square() {
