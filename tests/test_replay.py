@@ -216,7 +216,27 @@ def caught(self, y):
         return y
 
 
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        return torch.from_numpy(2 * y.numpy())
+
+
+def counting_attribute(self, y):
+    return y + counting_attribute.step
+
+
+class Drawing:
+    def __call__(self, y):
+        return y + random.random()
+
+
+COMPILED = torch.compile(lambda y: y.sin(), backend="eager", fullgraph=True)
 UNREPEATABLE = {
+    "Function": lambda self, y: Twice.apply(y),
+    "compiled": lambda self, y: COMPILED(y),
+    "function's attribute": counting_attribute,
+    "object": Drawing(),
     "random": lambda self, y: y + random.random(),
     "torch's random": lambda self, y: F.dropout(y) + torch.rand(1),
     "branch": lambda self, y: y + 1 if y[0, 0, 0, 0] > 0 else y,
@@ -253,6 +273,7 @@ def test_python_that_may_do_something_else_next_time_keeps_its_meaning(name):
         model.log, model.table = [], {}
         model = prepare(model.requires_grad_(False))
         for call in range(12):
+            counting_attribute.step = call // 5
             with torch.set_grad_enabled(call > 8):
                 y = model(torch.randn(1, 2, 3, 3))
             yield y

@@ -28,8 +28,9 @@ def may_replay(inputs: list[Tensor]) -> bool:
     """Whether these suit a program, and nothing is at work that has to see each op."""
     return (
         bool(inputs)
-        and all([type(x) is Tensor and _is_simple(x) for x in inputs])
+        and all([type(x) is Tensor and _is_simple(x) and not vars(x) for x in inputs])
         and coverage.covers_input(inputs[0])
+        and all(map(Tensor.data_ptr, inputs))
         and not journal.books
         and not torch._C._len_torch_function_stack()
         and not torch._C._len_torch_dispatch_stack()
@@ -49,6 +50,10 @@ class Programs:
         self._storages = {x.untyped_storage() for x in constants}
         self._known: list[tuple[Any, Program | None, TreeSpec]] = []
         self._latest: Any = None
+
+    def expect(self, inputs: list[Tensor]) -> None:
+        """Counts a call that is made elsewhere."""
+        self._latest = _form_of(inputs, None)
 
     def call(
         self,

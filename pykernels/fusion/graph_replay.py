@@ -19,7 +19,7 @@ from .snapshot import Snapshot
 def run(nodes: list[Node], snapshot: Snapshot) -> None:
     """As matching.run."""
     graph = _Graph()
-    if not (graph.read(nodes) and graph.constants and may_replay(graph.inputs)):
+    if nodes[0].is_cuda or not (graph.read(nodes) and graph.constants and may_replay(graph.inputs)):
         return matching.run(nodes, snapshot)
 
     def match() -> list[Tensor]:

@@ -8,7 +8,6 @@ import builtins
 import collections
 import contextlib
 import dis
-import enum
 import functools
 import math
 import operator
@@ -22,10 +21,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .compiling import begin_no_graph_in
+
 Lines = dict[types.CodeType, set[int | None]]
 Binding = tuple[Callable[[], Any], Any]  # a way to look something up, and what it gave
 
 _KNOWN_SOURCES = ("pykernels.", "torch.nn.modules.")
+_LIBRARIES = ("pykernels.", "torch.")  # their lines are not traced
 _CONSTANTS = (
     *(type(None), type(...), bool, int, float, str),
     *(torch.dtype, torch.device, torch.memory_format),
@@ -42,6 +44,7 @@ _FORM = {"shape", "ndim", "dtype", "device", "is_cuda", "float", "half", "bfloat
 _NOT_FORM = {
     *("backward", "data", "is_leaf", "is_inference", "is_pinned", "is_set_to", "output_nr"),
     *("requires_grad_", "retain_grad", "retains_grad", "storage_offset"),
+    *("grad", "name", "names", "requires_grad", "tolist"),
 }
 _LOCAL_WRITES = ("_FAST", "_SUBSCR", "_SLICE")  # every container in reach is new, or watched
 _REFUSED = ("STORE_", "DELETE_", "IMPORT_", "MATCH_", "LOAD_NAME", "LOAD_BUILD", "LOAD_FROM")
@@ -58,28 +61,30 @@ def _is_known(kind: type) -> bool:
 
 @contextlib.contextmanager
 def lines_that_run() -> Iterator[Lines]:
-    """Of this thread, which must have no other tracer."""
+    """Of this thread, which must have no other tracer. Empty if some may be missing."""
     ran: Lines = {}
 
+    @begin_no_graph_in
     def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
-        lines = ran.setdefault(frame.f_code, {None})
+        ran.setdefault(frame.f_code, {None, frame.f_lineno})
+        source = str(frame.f_globals.get("__name__"))
+        if source == "torch._dynamo.convert_frame":  # a compiler is slow enough as it is
+            sys.settrace(None)
+        return None if source.startswith(_LIBRARIES) else on_line
 
-        def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
-            lines.add(frame.f_lineno)
-            return on_line
-
-        return None if _is_library(frame.f_globals) else on_line(frame, event, argument)
+    @begin_no_graph_in
+    def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
+        ran.get(frame.f_code, set()).add(frame.f_lineno)
+        return on_line
 
     sys.settrace(on_call)
     try:
         yield ran
     finally:
-        if sys.gettrace() is on_call:  # or a breakpoint has started a debugger
+        if sys.gettrace() is on_call:
             sys.settrace(None)
-
-
-def _is_library(namespace: dict[str, Any]) -> bool:
-    return str(namespace.get("__name__")).partition(".")[0] in ("torch", "pykernels")
+        else:  # it has given up, or a breakpoint has started a debugger
+            ran.clear()
 
 
 def classes_of(modules: list[nn.Module]) -> set[type]:
@@ -96,7 +101,7 @@ def bindings_if_pure(
         reader.read_model()
     except _Impure:
         return None
-    return reader.bindings
+    return reader.bindings if ran else None
 
 
 class _Reader:
@@ -113,16 +118,20 @@ class _Reader:
 
     def read_model(self) -> None:
         for kind in self.classes:
-            if not _is_known(kind) and _is_library({"__name__": kind.__module__}):
+            if not _is_known(kind) and kind.__module__.startswith(_LIBRARIES):
                 raise _Impure
             for member in vars(kind).values():  # any of these may be called without its name
-                if isinstance(member, (types.FunctionType, staticmethod, classmethod, property)):
+                is_code = callable(member) or hasattr(type(member), "__get__")
+                if is_code and not isinstance(member, (type, types.GetSetDescriptorType)):
                     self.reach(member)
         spaces = [*map(vars, self.modules), *map(vars, self.classes)]
         for name in self.names:  # which grow meanwhile
             for space in spaces:
                 if name in space:
                     self.reach(space[name])
+        for value in self.seen.values():  # nobody watches the attributes of these
+            if isinstance(value, (Tensor, types.FunctionType)) and vars(value).keys() & self.names:
+                raise _Impure
 
     def reach(self, value: Any) -> None:
         if type(value) in _CONSTANTS or id(value) in self.seen or _is_harmless(value):
@@ -131,8 +140,6 @@ class _Reader:
         parts: Any
         if type(value) in (tuple, torch.Size) or id(value) in self.lists:
             parts = value
-        elif isinstance(value, enum.Enum):
-            parts = [value.value]
         elif isinstance(value, (staticmethod, classmethod)):
             parts = [value.__func__]
         elif isinstance(value, property):
@@ -159,7 +166,7 @@ class _Reader:
             or (source, function.__name__) == _STATISTICS_OF_USE
         ):
             return []
-        if _is_library(function.__globals__) or vars(function).keys() - {"_torchscript_modifier"}:
+        if source.startswith(_LIBRARIES):
             raise _Impure
         values = [self.bind(getattr, function, "__defaults__")]
         values += (function.__kwdefaults__ or {}).values()
@@ -178,6 +185,7 @@ class _Reader:
                 or getattr(instruction.positions, "lineno", None) not in lines
             ):
                 continue
+            after_global &= not instruction.is_jump_target
             if operation in _ATTRIBUTE_LOADS and after_global:
                 values[-1] = self.bind(getattr, values[-1], name, None)
             elif operation in _ATTRIBUTE_LOADS:

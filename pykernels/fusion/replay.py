@@ -1,7 +1,7 @@
 """Runs a folded model on the CPU as one program, without its Python.
 
-That is right only if the Python is ours or torch.nn's, or has been found to be pure. Its ops then
-follow from its modules, the inputs' form and a few other names, all compared at each call.
+That is right only if the Python has been found to be pure. Its ops then follow from its modules,
+the inputs' form and a few other names, all of which are compared at each call.
 """
 
 import functools
@@ -30,23 +30,25 @@ class _State:
         # The model's attributes refer to this, so it has to let go of them when the model ends.
         self.model: Any = weakref.ref(model, lambda _: on_deletion())
         modules = list(model.modules())
-        self.parts, self.has_held = modules[1:], False
+        self.parts = modules[1:]
+        self.has_held = self.was_vetted = False
         self.bindings: list[purity.Binding] = []
 
         tables = [table for x in modules for table in (vars(x), x._parameters, x._buffers)]
         values = [value for table in tables for value in table.values()]
         self.tensors = [x for x in values if isinstance(x, Tensor)]
         self.lists = [x for x in values if type(x) is list]
-        self.is_plain = all(map(coverage.is_plain, self.tensors)) and not any(
+        self.is_suitable = all(map(coverage.is_plain, self.tensors)) and not any(
             [x.training or has_hooks(x) for x in modules]
         )
-        if not self.is_plain:
+        if not self.is_suitable:
             self.tensors = []
         self.programs = Programs(self.tensors)
         self.versioned = [x for x in self.tensors if not x.is_inference()]
         self.stamps = self._stamps()
 
-        self.holders: list[Any] = [*tables, *self.lists, *purity.classes_of(modules)]
+        classes = [x for x in purity.classes_of(modules) if x.__module__ != "builtins"]
+        self.holders: list[Any] = [*tables, *self.lists, *classes]
         for module in modules:
             self.holders += module._modules, module._forward_hooks, module._forward_pre_hooks
         addresses = list(map(id, modules))
@@ -72,7 +74,7 @@ class _State:
     def suits(self, inputs: list[Tensor]) -> bool:
         needs_grad = operator.attrgetter("requires_grad")
         return (
-            self.is_plain
+            self.is_suitable
             and sys.gettrace() is None  # a debugger has to see the lines
             and not (torch.is_grad_enabled() and any(map(needs_grad, inputs + self.tensors)))
         )
@@ -83,7 +85,8 @@ class _State:
             result = forward()
         modules = [self.model(), *self.parts]
         bindings = purity.bindings_if_pure(modules, self.tensors, self.lists, ran)
-        self.bindings = self.bindings + (bindings or [])
+        if self.was_vetted:
+            self.bindings = self.bindings + (bindings or [])
         return result, bindings is not None and self.holds()
 
 
@@ -102,7 +105,13 @@ class Replayer:
         if state is None or not state.suits(inputs):
             return forward(model, *inputs)
         call = functools.partial(forward, model, *inputs)
-        return state.programs.call(call, inputs, vet=state.vet)
+        if state.was_vetted:
+            return state.programs.call(call, inputs, vet=state.vet)
+        # Python that we know nothing of may not bear the recorder, so one call is only traced.
+        state.programs.expect(inputs)
+        result, state.is_suitable = state.vet(call)
+        state.was_vetted = True
+        return result
 
     def _current(self, model: nn.Module) -> _State | None:
         """A model that changes at every call is looked at less and less often."""
