@@ -241,7 +241,8 @@ SlidingPlan plan_sliding_weight_grad(const ConvProblem& problem, Machine machine
 
 std::optional<Sliding> Sliding::output(const ConvProblem& problem, Machine machine, double rival) {
   const SlidingPlan plan = remembered<plan_sliding>(problem, machine);
-  return plan.cost < rival ? std::optional(Sliding{problem, plan}) : std::nullopt;
+  // A near tie goes to the packed products, which hide more of a large tensor's fetching.
+  return plan.cost < 0.9 * rival ? std::optional(Sliding{problem, plan}) : std::nullopt;
 }
 
 // Without a stride, the input and the gradient can change roles, as in the direct algorithm.
@@ -257,8 +258,7 @@ std::optional<Sliding> Sliding::weight_grad(const WindowShape& shape, const Weig
   return best;
 }
 
-std::string Sliding::name() const {
- return plan.is_dot ? "sliding bf16" : "sliding"; }
+std::string Sliding::name() const { return plan.is_dot ? "sliding bf16" : "sliding"; }
 
 SlidingFilter packed_for_sliding(const ConvProblem& problem, Machine machine) {
   return {SlidingFormat::of(problem, machine), problem.shape.taps(),
