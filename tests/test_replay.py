@@ -154,6 +154,7 @@ def test_our_models_leave_no_step_to_pytorch(make, monkeypatch):
 
 
 def test_pure_python_is_not_run_again(monkeypatch):
+    COMPILED(torch.ones(1))  # from now on, Dynamo has a hand in making modules
     x = torch.randn(1, 3, 32, 32)
     folded, counted = warmed_up(Gated, x), warmed_up(Counted, x)
     counted(x)

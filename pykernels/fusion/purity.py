@@ -122,6 +122,9 @@ class _Reader:
                 raise _Impure
             for member in vars(kind).values():  # any of these may be called without its name
                 is_code = callable(member) or hasattr(type(member), "__get__")
+                source = getattr(member, "__globals__", {}).get("__name__", "")
+                if _is_known(kind) and source.startswith(_LIBRARIES):  # Dynamo patches nn.Module
+                    continue
                 if is_code and not isinstance(member, (type, types.GetSetDescriptorType)):
                     self.reach(member)
         spaces = [*map(vars, self.modules), *map(vars, self.classes)]
