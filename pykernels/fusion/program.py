@@ -4,8 +4,10 @@ Our own ops run natively, many to a call, on memory that is planned in advance. 
 in between. A program is never changed, so threads can share it.
 """
 
+import contextlib
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +19,26 @@ from .. import _C
 # A run's bases. Each tensor that is not part of these two has one of its own after them.
 _ABSOLUTE, _WORKSPACE, _FIRST_INPUT = range(3)
 _ALIGNMENT = 64
-_MOST_KEPT_BYTES = 64 << 20
+_MOST_KEPT_BYTES = 256 << 20
 
-_idle_workspaces: list[Tensor] = []
+
+class _Workspaces(list[Tensor]):
+    """Those that no run is using. All programs share them, and they end with the last."""
+
+    def borrow(self, size: int) -> Tensor:
+        """The latest one to be given back, if it is large enough: that is still in the caches."""
+        with contextlib.suppress(IndexError):
+            if (workspace := self.pop()).nbytes >= size:
+                return workspace
+        with torch.inference_mode(False):  # or only that mode could write to it
+            return _allocate(Memory(Geometry((size,), (1,), torch.uint8), size, True))
+
+    def give_back(self, workspace: Tensor) -> None:
+        if workspace.nbytes <= _MOST_KEPT_BYTES:
+            self.append(workspace)
+
+
+_shared: weakref.WeakValueDictionary[None, _Workspaces] = weakref.WeakValueDictionary()
 
 
 class Geometry(NamedTuple):
@@ -116,7 +135,7 @@ class Program:
             memory.base = base
         self._steps = steps  # keeps the constants alive
         self._outputs, self._own_count, self._workspace_size = outputs, len(own), _arrange(shared)
-        self._stages = []
+        self._workspaces, self._stages = _shared.setdefault(None, _Workspaces()), []
         ends = [i + 1 for i, step in enumerate(steps) if isinstance(step, TorchStep)]
         for begin, end in itertools.pairwise(sorted({0, *ends, len(steps)})):
             tasks = [(x.task, x.places()) for x in steps[begin:end] if isinstance(x, NativeStep)]
@@ -131,7 +150,7 @@ class Program:
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         """The inputs must have the forms of those that were captured, and overlap as they did."""
-        workspace = _borrow_workspace(self._workspace_size)
+        workspace = self._workspaces.borrow(self._workspace_size)
         bases: list[Any] = [None, workspace, *inputs, *[None] * self._own_count]
         addresses = [0 if x is None else x.data_ptr() for x in bases]
         with torch._C._DisableAutocast():  # the steps have their casts
@@ -145,8 +164,7 @@ class Program:
                     step.run(bases, addresses)
                 for base in frees:
                     bases[base] = None
-        if workspace.nbytes <= _MOST_KEPT_BYTES:
-            _idle_workspaces.append(workspace)
+        self._workspaces.give_back(workspace)
         return [view.tensor(bases) for view in self._outputs]
 
 
@@ -162,17 +180,6 @@ def _allocate(memory: Memory) -> Tensor:
     x = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     _C.prefer_huge_pages(x.data_ptr(), memory.size)
     return x
-
-
-def _borrow_workspace(size: int) -> Tensor:
-    """The latest one to be given back, if it is large enough: that is still in the caches."""
-    try:
-        if (workspace := _idle_workspaces.pop()).nbytes >= size:
-            return workspace
-    except IndexError:
-        pass
-    with torch.inference_mode(False):  # or only that mode could write to it
-        return _allocate(Memory(Geometry((size,), (1,), torch.uint8), size, True))
 
 
 def _arrange(memories: list[Memory]) -> int:
