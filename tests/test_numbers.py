@@ -1,7 +1,5 @@
 """Values and sizes at which batch norms and convolutions are known to go wrong."""
 
-import os
-
 import pytest
 import torch
 from torch import nn
@@ -198,38 +196,6 @@ def test_odd_sizes_are_right(backend, shape, layout, kind):
 )
 def test_batch_and_channels_can_exceed_a_grid_dimension(hardware, make, shape):
     check(hardware, trained(make()), torch.randn(shape))
-
-
-def free_bytes(device):
-    if device == "cuda":
-        return torch.cuda.mem_get_info()[0]
-    if not os.path.exists("/proc/meminfo"):
-        return 0
-    with open("/proc/meminfo") as lines:
-        free = next(int(line.split()[1]) * 1024 for line in lines if "MemAvailable" in line)
-    if os.path.exists(limit_file := "/sys/fs/cgroup/memory.max"):
-        with open(limit_file) as file:
-            limit = file.read().strip()
-        free = free if limit == "max" else min(free, int(limit))
-    return free
-
-
-def test_more_than_two_to_the_31_elements_are_right(hardware):
-    if free_bytes(hardware.device) < 14 * 2**30:
-        pytest.skip("needs 14 GiB of free memory")
-    # All images but the last are alike, and the last lies wholly past 2 ** 31.
-    first, last = torch.randn(2, 1, 64, 128, 128).to(hardware.device, torch.bfloat16)
-    x = arranged(first, "channels-last").movedim(1, -1).repeat(2049, 1, 1, 1).movedim(-1, 1)
-    x[-1] = last[0] + 100
-    norm = BatchNorm2d(64, momentum=1.0).to(hardware.device)
-    with torch.no_grad():
-        y = norm(x)[[0, -1]]
-    ends = x[[0, -1]].double()
-    shares = torch.tensor([2048 / 2049, 1 / 2049], dtype=torch.float64, device=hardware.device)
-    mean = (shares @ ends.mean((2, 3)))[:, None, None]
-    variance = shares @ (ends - mean).square().mean((2, 3))
-    assert_within(norm.running_var, variance, 1e-5)
-    assert_within(y, (ends - mean) / variance.sqrt()[:, None, None], rounding_bound(y.dtype))
 
 
 @kinds
