@@ -8,7 +8,10 @@ from pykernels import ops
 from pykernels.specs import Gate, Gradient, Operand, Window
 from tests.accuracy import DTYPES, to_tf32
 
-SAME = Window((3, 3), (1, 1), (1, 1))
+USUAL_WINDOWS = [
+    Window((taps, taps), (stride, stride), (taps // 2, taps // 2))
+    for taps, stride in [(1, 1), (1, 1), (3, 1), (3, 1), (3, 1), (3, 2), (7, 2)]
+]
 
 
 class Draw(random.Random):
@@ -113,22 +116,37 @@ class Draw(random.Random):
 
     def convolution(self, most_work, depthwise=False):
         """The shapes of the input, the weight and the output, and the window."""
-        window = self.choice([Window((1, 1)), SAME, SAME, *(self.window() for _ in range(3))])
+        window, groups = self.choice([*USUAL_WINDOWS, *(self.window() for _ in range(4))]), 1
+        if self.chance(0.04):  # strides and padding far beyond the image
+            sides = [self.choice([(1, 0), (100, 100), (2**20, 0)]) for _ in range(2)]
+            window = Window(window.kernel, *zip(*sides, strict=True))
         if depthwise:
             padding = tuple(min(p, k - 1) for p, k in zip(window[2], window[0], strict=True))
             window = window._replace(padding=padding)
-        fewest = self.choice([0, 0, 30, 90]) if most_work > 1e8 else 0  # fast plans need channels
+        elif not self.backend.has_tensor_cores and self.chance(0.2):
+            groups = self.choice([1, 2, self.size(40)])
+            dilation = (self.size(6), self.size(6)) if groups == 1 or self.chance(0.3) else (1, 1)
+            window = window._replace(dilation=dilation)
+        # The fastest plans need channels, or else a stem's few.
+        fewest = self.choice([0, 0, 30, 90]) // groups if most_work > 1e8 else 0
+        is_stem = window.stride == (2, 2) and min(window.kernel) > 3 and self.chance(0.7)
         while True:
             batch, height, width = self.size(40), self.size(70), self.size(200)
-            channels, columns = (max(self.size(1200), fewest + self.size(40)) for _ in range(2))
+            if window.kernel == (1, 1) and self.chance(0.2):  # a linear layer
+                height = width = 1
+            sizes = [max(self.size(1200), fewest + self.size(40)) for _ in range(2)]
+            channels = groups * (self.size(12) if is_stem else sizes[0])
+            columns = groups * sizes[1]
             size, taps = window.output_size(height, width), window.kernel[0] * window.kernel[1]
             work = (batch * height * width + 8) * (taps + 1) * (channels + 16)
-            if min(size) > 0 and work * (200 if depthwise else columns + 16) <= most_work:
+            work *= 200 if depthwise else columns + 16
+            is_stray_depthwise = 1 < groups == channels == columns
+            if min(size) > 0 and work <= most_work and not is_stray_depthwise:
                 break
         if depthwise:
-            columns, window = channels, window._replace(groups=channels)
-        weight = (columns, channels // window.groups, *window.kernel)
-        return (batch, channels, height, width), weight, (batch, columns, *size), window
+            columns = groups = channels
+        shapes = (batch, channels, height, width), (columns, channels // groups, *window.kernel)
+        return *shapes, (batch, columns, *size), window._replace(groups=groups)
 
     def pool(self, most_elements, average):
         kernel = self.choice([(2, 2), (3, 3), (self.size(16), self.size(16))])
