@@ -136,7 +136,9 @@ def serve(rank, folder):
             report = traceback.format_exc()
         (folder / f"{index}-{rank}").write_text(report)
         dist.destroy_process_group()
-    os._exit(0)  # gloo's threads can abort the process while the interpreter shuts down
+    # Stock FSDP2 keeps its group alive, and so gloo's threads. One that frees a tensor needs the
+    # GIL, and asking for that while the interpreter shuts down aborts the process.
+    os._exit(0)
 
 
 @pytest.fixture(scope="module")

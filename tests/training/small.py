@@ -50,3 +50,5 @@ def start(*arguments, launcher=()):
 if __name__ == "__main__":
     MODELS["resnet18"] = narrow
     cli.main()
+    # One that outlives the run can abort the process at exit; see test_distributed.py.
+    assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
