@@ -59,6 +59,10 @@ def gpu(backend, simulator_library):
         setattr(device, name, value)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--generic-library", help="a backend that stands in for the generic one")
+
+
 def pytest_collection_modifyitems(items):
     """Marks the tests that need a GPU, so that `-m gpu` selects them."""
     for item in items:
@@ -79,6 +83,8 @@ def activate(request):
         if name not in backends.INSTRUCTION_SETS:
             pytest.skip(f"this processor has no {name}")
         backends.use_instruction_set(name)
+        if name == "generic" and (library := request.config.getoption("generic_library")):
+            _C.load_backend(False, library)
     convolution.GROUPS_ON_CPU = name != "simulator"
     yield Backend(name, "cuda" if name == "cuda" else "cpu")
     convolution.GROUPS_ON_CPU = True

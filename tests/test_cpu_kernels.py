@@ -137,7 +137,7 @@ def test_a_matrix_unit_gets_the_16_bit_convolutions(backend, monkeypatch):
 @pytest.mark.parametrize("padding", [(1, 1), (0, 2), (3, 0)], ids=str)
 @pytest.mark.parametrize(
     ("batch", "channels", "size"),
-    [(14, (136, 126), (15, 13)), (4, (136, 128), (29, 28))],
+    [(20, (136, 126), (15, 13)), (4, (136, 128), (29, 28))],
     ids=str,
 )
 def test_winograd_is_right_at_a_stride_of_two(backend, threads, batch, channels, size, padding):
