@@ -37,8 +37,8 @@ OTHERS = {
     "groups-in-several-passes": (1, 187, 85, 4, 7, same(3, groups=17)),
     "1x1-groups-read-in-place": (3, 96, 48, 21, 20, same(1, groups=3)),
     "strided-1x1-groups": (2, 32, 24, 9, 10, same(1, 2, groups=2)),
-    "many-boxes": (2, 5, 9, 70, 45, same(3, dilation=2)),
-    "many-columns": (1, 20, 210, 5, 6, same(3, dilation=2)),
+    "many-boxes": (2, 5, 9, 70, 45, same(5, dilation=2)),
+    "many-columns": (1, 20, 210, 5, 6, same(5, dilation=2)),
     "dilation-past-the-image": (2, 16, 16, 7, 9, same(3, dilation=12)),
     "dilation-shares-the-stride": (2, 8, 12, 21, 18, same(3, 2, dilation=4)),
     "dilation-against-the-stride": (2, 8, 12, 21, 18, same(3, 2, dilation=3)),
@@ -55,6 +55,21 @@ def test_each_kind_of_shape_slides_and_is_right(backend, threads, name, dtype):
     assert "sliding" in plans_of(backend, case, dtype, backward=True)[0]
     check_conv(backend, case, dtype)
     check_conv_grad(backend, case, dtype, "relu")
+
+
+@every_cpu
+@pytest.mark.parametrize(
+    ("size", "padding", "dilation"),
+    [((16, 24), (2, 2), (2, 2)), ((23, 19), (3, 1), (3, 1)), ((39, 35), (0, 7), (4, 5))],
+    ids=str,
+)
+def test_a_dilated_3x3_filter_goes_to_winograd(backend, threads, size, padding, dilation):
+    threads(3)
+    case = (2, 80, 64, *size, Window((3, 3), (1, 1), padding, dilation))
+    names = plans_of(backend, case, torch.float32) + plans_of(backend, case, torch.float32, True)
+    assert "".join(names).count("winograd") == 3, names
+    check_conv(backend, case, torch.float32)
+    check_conv_grad(backend, case, torch.float32, "relu")
 
 
 @every_cpu

@@ -41,11 +41,30 @@ Algorithm algorithm_of(const Scheme* scheme, DType dtype, Machine machine, int64
 
 std::vector<const Scheme*> schemes_for(const ConvProblem& problem) {
   if (PackedTaps(problem).size() > 0) return {&kF4x3};  // they take the place of the small tiles
-  if (problem.is_square(3, 1)) return {&kF2x3, &kF4x3};
+  if (problem.is_square(3, 1) && problem.shape.groups == 1) return {&kF2x3, &kF4x3};
+  if (!problem.is_dense()) return {};
   if (problem.is_square(3, 2)) return {problem.transposed ? &kSpread : &kStrided};
   // Its seven points would magnify the errors of longer sums too much.
   if (problem.is_square(4, 1) && problem.channels() < 48) return {&kF4x4};
   return {};
+}
+
+ConvPlan plan_narrow(const WindowShape& shape, Machine machine) {
+  constexpr double kAddCost = 12;       // of a vector of a window, into its band
+  constexpr double kTransposeCost = 6;  // of one weight
+  const int64_t run = shape.width.taps * shape.in_channels, window = shape.height.taps * run;
+  const int64_t depth = shape.out_channels, row = shape.width.output;
+  const Algorithm algorithm = algorithm_of(nullptr, shape.dtype, machine, depth, window);
+  const double row_cost =
+      multiply_cost(algorithm.format, std::max<int64_t>(row, kTileRows), depth, window) +
+      row * ((kStageCost + pack_cost(algorithm.format)) * vectors(depth) +
+             kAddCost * shape.height.taps * vectors(run) + kRowCost);
+  const double cost = row_cost * shape.batch * shape.height.output;
+  const int64_t splits = std::clamp<int64_t>(cost / kWakingCost, 1, machine.threads);
+  return {.algorithm = algorithm,
+          .splits = splits,
+          .is_narrow = true,
+          .cost = cost / splits + kTransposeCost * window * depth};
 }
 
 // Lists the tilings of one algorithm after another, and keeps the cheapest.
@@ -61,6 +80,7 @@ class Search {
     const int64_t depth = ceil_div(taps, phases) * channels_;
     const int64_t words = ceil_div(depth, format.values_per_step());
     const double mean_depth = 1.0 * taps * channels_ / phases;
+    const double reading = kReadFilterCost * (phases > 1 && taps > 1 ? 4 : 1);  // taps lie apart
     double ratio = 1;
     for (int64_t i = 0; i < phases; ++i) {
       ratio = std::max(ratio, patch_ratio(problem_.phase(i).grid));
@@ -85,7 +105,7 @@ class Search {
                           filter / format.values_per_step(), ceil_div(own, plan.row_block)) +
                rows * (kStageCost * ratio * vectors(channels_) * std::min(mean_depth / depth, 1.0) +
                        pack_cost(format) * vectors(std::ceil(mean_depth)) + kRowCost) +
-               filter_cost(plan, filter * (kReadFilterCost + pack_cost(format))) +
+               filter_cost(plan, filter * (reading + pack_cost(format))) +
                (columns < columns_ ? kSlicingCost * rows * vectors(columns) : 0);
       });
     });
@@ -276,11 +296,13 @@ class Search {
 }  // namespace
 
 std::vector<Algorithm> algorithms_for(const ConvProblem& problem, Machine machine) {
-  if (problem.needs_sliding()) return {};
   const DType dtype = problem.shape.dtype;
   const int64_t channels = problem.channels(), columns = problem.columns();
   const int64_t taps = ceil_div(problem.shape.taps(), problem.phases());
-  std::vector algorithms{algorithm_of(nullptr, dtype, machine, taps * channels, columns)};
+  std::vector<Algorithm> algorithms;
+  if (problem.is_dense()) {
+    algorithms.push_back(algorithm_of(nullptr, dtype, machine, taps * channels, columns));
+  }
   for (const Scheme* scheme : schemes_for(problem)) {
     algorithms.push_back(algorithm_of(scheme, dtype, machine, channels, columns));
   }
@@ -288,15 +310,10 @@ std::vector<Algorithm> algorithms_for(const ConvProblem& problem, Machine machin
 }
 
 ConvPlan plan_conv(const ConvProblem& problem, Machine machine) {
-  if (problem.needs_sliding()) return {.cost = INFINITY};
   const WindowShape& shape = problem.shape;
   if (problem.transposed && shape.taps() > 1 && shape.in_channels <= kLanes / 2 &&
-      shape.out_channels >= kLanes) {
-    const int64_t window = shape.taps() * shape.in_channels;
-    const double cost = multiply_cost({}, shape.out_pixels(), shape.out_channels, window);
-    return {.algorithm = algorithm_of(nullptr, shape.dtype, machine, shape.out_channels, window),
-            .splits = std::clamp<int64_t>(cost / kWakingCost, 1, machine.threads),
-            .is_narrow = true};
+      shape.out_channels >= kLanes && problem.is_dense()) {
+    return plan_narrow(shape, machine);
   }
   Search search(problem, machine);
   for (Algorithm algorithm : algorithms_for(problem, machine)) {
@@ -331,12 +348,11 @@ bool share_a_pass(const ConvProblem& forward, ConvPlan& weights, ConvPlan& data,
 }
 
 ConvPlan plan_weight_grad(const ConvProblem& problem, Machine machine) {
-  if (problem.needs_sliding()) return {.cost = INFINITY};
   Search search(problem, machine);
   const DType dtype = problem.shape.dtype;
   const int64_t pixels = problem.pixels(), columns = problem.columns();
   const Algorithm direct = algorithm_of(nullptr, dtype, machine, pixels, columns);
-  search.direct_weight_grad(direct);
+  if (problem.is_dense()) search.direct_weight_grad(direct);
   for (const Scheme* scheme : schemes_for(problem)) {
     // Its many points cost more to transform than they save of 16-bit products.
     if (scheme == &kStrided && direct.format.values_per_step() > 1) continue;

@@ -9,6 +9,21 @@
 
 namespace pykernels::cpu {
 
+inline Phase dilated_backward_phase(const Axis& axis, int64_t first) {
+  if (axis.dilation == 1) return backward_phase(axis, first);
+  // Only every step-th tap meets this phase, if any does.
+  const int64_t common = std::gcd(axis.stride, axis.dilation), step = axis.stride / common;
+  const auto distance = [&](int64_t tap) { return first + axis.padding - tap * axis.dilation; };
+  int64_t last = axis.taps - 1;
+  while (last >= 0 && distance(last) % axis.stride) --last;
+  return {{axis.output, ceil_div(axis.input - first, axis.stride), last < 0 ? 0 : last / step + 1,
+           1, -distance(last) / axis.stride, axis.dilation / common},
+          first,
+          axis.stride,
+          last,
+          -step};
+}
+
 struct ConvPhase {
   Grid grid;
   Filter filter;
@@ -44,9 +59,8 @@ struct ConvProblem {
   int64_t pixels() const { return transposed ? shape.in_pixels() : shape.out_pixels(); }
   int64_t phases() const { return phases_of(shape.height) * phases_of(shape.width); }
 
-  // No other algorithm takes groups or dilation.
-  bool needs_sliding() const {
-    return shape.groups > 1 || shape.height.dilation > 1 || shape.width.dilation > 1;
+  bool is_dense() const {
+    return shape.groups == 1 && shape.height.dilation == 1 && shape.width.dilation == 1;
   }
 
   bool is_pointwise() const {
@@ -85,19 +99,7 @@ struct ConvProblem {
     return transposed ? std::min(axis.stride, axis.input) : 1;
   }
   Phase phase_of(const Axis& axis, int64_t first) const {
-    if (!transposed) return forward_phase(axis);
-    if (axis.dilation == 1) return backward_phase(axis, first);
-    // Only every step-th tap meets this phase, if any does.
-    const int64_t common = std::gcd(axis.stride, axis.dilation), step = axis.stride / common;
-    const auto distance = [&](int64_t tap) { return first + axis.padding - tap * axis.dilation; };
-    int64_t last = axis.taps - 1;
-    while (last >= 0 && distance(last) % axis.stride) --last;
-    return {{axis.output, ceil_div(axis.input - first, axis.stride), last < 0 ? 0 : last / step + 1,
-             1, -distance(last) / axis.stride, axis.dilation / common},
-            first,
-            axis.stride,
-            last,
-            -step};
+    return transposed ? dilated_backward_phase(axis, first) : forward_phase(axis);
   }
 };
 

@@ -196,9 +196,10 @@ struct OutputJob {
                                        Square<float>{out + offset, row_pitch, pitch}.writer());
         }
       }
-      for (int64_t row = ys.begin; row < ys.end; ++row) {
-        const int64_t start = tiles.pixel(tile.image, row, xs.begin);
-        for (int64_t i = 0; i < xs.size(); ++i) pixels[count++] = start + i;
+      const int64_t down = tiles.height.axis.dilation, across = tiles.width.axis.dilation;
+      for (int64_t row = 0; row < ys.size(); ++row) {
+        const int64_t start = tiles.pixel(tile.image, ys.begin + row * down, xs.begin);
+        for (int64_t i = 0; i < xs.size(); ++i) pixels[count++] = start + i * across;
       }
       if (count < kOutputBatch && &tile != &block.entries().back()) continue;
       work.epilogue.store({scratch.outputs, pitch, pixels, std::exchange(count, 0), part},

@@ -13,6 +13,8 @@
 namespace pykernels::cpu {
 namespace {
 
+constexpr int64_t kLongestTurn = 32;  // steps between prefetches
+
 // What the tiles of one group, one slice and one panel of columns share. Offsets are in bytes.
 struct Sweep {
   const char* input;
@@ -21,7 +23,7 @@ struct Sweep {
   int64_t tiles;
   int64_t pixel_pitch, row_pitch;
   int64_t tap_bytes, tap_floats, tap_columns;  // a tap has so many floats of the filter
-  int64_t tile_lines;                          // to prefetch
+  int64_t turn_lines;                          // to prefetch
   const float* filter;
   int64_t vector_pitch;
   float* sums;
@@ -87,17 +89,20 @@ __attribute__((noinline)) void sweep_tiles(const Sweep* sweep, Lookahead& lookah
     const int64_t last = first + (run > 0 ? rows.size() * sweep->row_pitch : 0);
     const float* row_filter =
         sweep->filter + (rows.begin * sweep->tap_columns + columns.begin) * sweep->tap_floats;
-    lookahead.fetch(sweep->tile_lines);
+    lookahead.fetch(sweep->turn_lines);
     OutputTile<kWords, kDot, kVectors> tile;
     tile.start(sweep->input, sweep->positions + index * kTileRows, sweep->pixel_pitch);
     for (; first < last; first += sweep->row_pitch, sweep = opaque(sweep)) {
       const float* filter = row_filter;
-      const int64_t end = first + run, pitch = sweep->vector_pitch;
-      int64_t offset = first;
-      do {
-        tile.step(offset, filter, pitch);
-        filter = opaque(filter + kLanes);
-      } while ((offset += tile.kStepBytes) < end);
+      for (int64_t offset = first;; lookahead.fetch(sweep->turn_lines)) {
+        const int64_t end = std::min(first + run, offset + kLongestTurn * tile.kStepBytes);
+        const int64_t pitch = sweep->vector_pitch;
+        do {
+          tile.step(offset, filter, pitch);
+          filter = opaque(filter + kLanes);
+        } while ((offset += tile.kStepBytes) < end);
+        if (end == first + run) break;
+      }
       row_filter += sweep->tap_columns * sweep->tap_floats;
     }
     const int64_t pitch = sweep->sums_pitch;
@@ -138,6 +143,7 @@ struct OutputJob {
   const Range columns = job.all_columns(format.columns);
   const int64_t sums_pitch = padded_pitch(columns.size() + (job.groups.size() > 1 ? kLanes : 0));
   bool opens = true;
+  int64_t padded_for = 0;  // the pitch at which the patch holds this box's padding
 
   void run() {
     const int64_t count = phases.size(), end = job.boxes.end * count;
@@ -150,6 +156,7 @@ struct OutputJob {
       if (scratch.box.outputs() == 0) continue;
       list_outputs(phases[item % count].boxes);
       scratch.box.list_inputs(scratch.inputs);
+      padded_for = 0;
       for (int64_t index = 0; index < passes; ++index) {
         foresee(index, has_next);
         run_pass(phases[item % count], pass(index), index + 1 == passes);
@@ -207,7 +214,10 @@ struct OutputJob {
     const auto [filter, filter_pitch] = filter_of(phase, pass);
     const int64_t vectors = format.vectors(job.columns.size());
     const int64_t panels = ceil_div(vectors, kSlidingVectors);
-    sweep.tile_lines = ceil_div(scratch.lookahead.lines(), tiles * panels * pass.groups.size());
+    const int64_t row_steps = sweep.tap_columns * format.steps(slice.size());
+    const int64_t turns = 1 + phase.boxes.height.taps * ((row_steps - 1) / kLongestTurn);
+    sweep.turn_lines =
+        ceil_div(scratch.lookahead.lines(), turns * tiles * panels * pass.groups.size());
 
     // In one pass, a few tiles' sums go through the epilogue while they are still in L1.
     const int64_t chunk = passes > 1 ? tiles : plan.chunk_rows / kTileRows;
@@ -259,7 +269,10 @@ struct OutputJob {
     }
     const int64_t pitch = sweep.tap_bytes / sizeof(float);
     const Patch patch{scratch.patch, pitch, part_pitch(box.positions() * pitch), format.is_dot};
-    if (box.is_padded()) std::fill_n(patch.data, pass.groups.size() * patch.part_pitch, 0.f);
+    // Passes of one pitch leave each other's padding alone.
+    if (box.is_padded() && std::exchange(padded_for, pitch) != pitch) {
+      std::fill_n(patch.data, plan.pass_groups * patch.part_pitch, 0.f);
+    }
     stage(work.input, scratch.inputs, channels, pass.groups.size(), patch);
     sweep.pixel_pitch = sweep.tap_bytes;
     sweep.row_pitch = box.row_pitch() * sweep.tap_bytes;

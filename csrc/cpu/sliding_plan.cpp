@@ -10,6 +10,7 @@ namespace {
 constexpr double kListCost = 3;                     // of a pixel
 constexpr double kBoxCost = 1500, kPassCost = 600;  // whatever their size
 constexpr double kWriteCallCost = 300;              // of one column of a weight gradient
+constexpr double kSliceCost = 30;                   // of fetching a part of a pixel
 constexpr int64_t kMostOutputs = 512;               // of a box
 
 // How many of a window's taps meet the input, on average.
@@ -78,7 +79,11 @@ class Search {
         const double fetches = plan.packs_own                     ? 0
                                : filter * kLanes > l2_floats_ / 2 ? load.boxes
                                                                   : 1;
-        const double staged = kStageCost * plan.job_groups * vectors(channels_) + kListCost;
+        // Jobs that share channels each fetch them again, and so does each box that a pixel is
+        // under.
+        const double refetch = plan.job_columns < columns_ ? kLastCacheCost : 0;
+        const double staged =
+            (kStageCost + refetch) * plan.job_groups * vectors(channels_) + kListCost;
         return products + kLastCacheCost * filter * fetches +
                phases * (load.positions * staged + load.outputs * kListCost +
                          load.boxes * (kBoxCost + passes * kPassCost)) +
@@ -116,13 +121,13 @@ class Search {
                                 taps_met(grid.width, plan.is_dot ? 0 : skipped) / grid.taps();
           const int64_t across = ceil_div(boxes_.width.size, plan.cuts.columns);
           const double steps = load.outputs * (plan.is_dot ? 0.5 + 0.25 / across : 1) * inside;
-          const double staging = plan.is_dot ? 1.7 * kStageCost : kStageCost;
+          // A 1x1 filter leaves too little to do while its pixels are fetched.
+          const double staging = kStageCost * ((plan.is_dot ? 1.7 : 1) + (grid.taps() == 1));
           const double sums = columns * window;
           const bool is_sliced = groups * channels < problem_.channels();
           return groups * panels * row_tiles * (steps * step + load.boxes * (4 * step + 80)) +
                  load.positions *
-                     ((staging + is_sliced * kSlicingCost) * groups * vectors(channels) +
-                      kListCost) +
+                     (staging * groups * vectors(channels) + is_sliced * kSliceCost + kListCost) +
                  load.outputs * (2 * staging * vectors(columns) + kListCost) +
                  load.boxes * (kBoxCost + kPassCost) +
                  (kReadFilterCost * sums + kWriteCallCost * columns) / plan.splits +
@@ -224,7 +229,7 @@ class Search {
 
 bool is_packed_for_sliding(const ConvProblem& problem) {
   // Elsewhere it hardly ever wins, and the filters are large.
-  return problem.needs_sliding() || problem.shape.taps() > 9 || problem.columns() < 128 ||
+  return !problem.is_dense() || problem.shape.taps() > 9 || problem.columns() < 128 ||
          problem.channels() < 64;
 }
 

@@ -58,12 +58,25 @@ template <class T, class Square, class Single>
 PYKERNELS_INLINE void for_each_piece(const Filter filter, const FilterBlock block, Square square,
                                      Single single) {
   T* const data = static_cast<T*>(filter.data) + block.columns.begin * filter.column_stride;
-  const int64_t columns = block.columns.size();
+  const int64_t columns = block.columns.size(), stride = filter.column_stride;
+  // Hardware is slow to follow so many short streams: one for each column, or else for each
+  // channel.
+  constexpr int64_t kPerLine = kLine / sizeof(T);
+  const bool by_column = stride > filter.channel_stride;
+  const int64_t ahead =
+      by_column ? 4 * kPerLine : ceil_div(2 * kShortChunk, filter.taps()) * filter.channel_stride;
+  const int64_t spacing = by_column ? stride : std::max(stride, kPerLine);
+  const int64_t reach = kLanes * stride;
   for_each_chunk(filter, block.channels, [&](const Entry* entries, int count) {
     for_each_vector(columns, [&](int64_t column, auto lanes) PYKERNELS_LAMBDA {
       T* base = data + column * filter.column_stride;
+      int64_t foreseen = INT64_MIN / 2;
       for (int i = 0; i < count;) {
         const Entry entry = entries[i];
+        if (std::abs(entry.offset - foreseen) >= kPerLine) {
+          foreseen = entry.offset;
+          for (int64_t at = 0; at < reach; at += spacing) prefetch(base + foreseen + ahead + at);
+        }
         if (entry.streak <= std::max(kLanes / 4, 2)) {
           single(base + entry.offset, entry, column, lanes);
           ++i;
@@ -113,7 +126,6 @@ void foresee(Lookahead& lookahead, const Filter& filter, FilterBlock block) {
 
 Matrix read_filter(const Filter& filter, FilterBlock block, float* out) {
   const int64_t stride = filter.column_stride;
-  const int64_t ahead = ceil_div(kShortChunk, filter.taps()) * filter.channel_stride;
   const int64_t column_pitch = filter_size(filter.taps() * block.channels.size(), 1) / kLanes;
   const auto place = [=](Entry entry, int64_t column) {
     return out + column * column_pitch + int64_t{entry.row} * kLanes;
@@ -133,7 +145,6 @@ Matrix read_filter(const Filter& filter, FilterBlock block, float* out) {
               });
             },
         [=](const T* corner, Entry entry, int64_t column, auto lanes) PYKERNELS_LAMBDA {
-          if (stride == 1) prefetch(corner + ahead);
           store(place(entry, column),
                 stride == 1 ? load(corner, lanes) : gather(corner, stride, lanes));
         });

@@ -17,20 +17,23 @@ struct Reach {
   static Reach of_input(const TileAxis& tiles, Range outputs) {
     const Axis& axis = tiles.axis;
     const int64_t first = tiles.origin(outputs) * axis.stride;
-    const int64_t last = (axis.output - 1) * axis.stride + axis.taps - 1;
+    int64_t last = (axis.output - 1) * axis.stride + (axis.taps - 1) * axis.dilation;
+    if (axis.dilation > 1) last -= (last - first) % axis.dilation;
     Reach reach;
     for (int i = 0; i < kCount; ++i) {
-      const int64_t position = std::clamp<int64_t>(first + i, 0, last) - axis.padding;
+      const int64_t position =
+          std::clamp<int64_t>(first + i * axis.dilation, 0, last) - axis.padding;
       reach.positions[i] = std::clamp<int64_t>(position, 0, axis.input - 1);
       reach.zeros |= (reach.positions[i] != position) << i;
     }
     return reach;
   }
 
-  static Reach of_output(Range outputs) {
+  static Reach of_output(const TileAxis& tiles, Range outputs) {
     Reach reach{.zeros = (1u << kCount) - (1u << outputs.size())};
+    const int64_t last = outputs.size() - 1;
     for (int i = 0; i < kCount; ++i)
-      reach.positions[i] = std::min(outputs.begin + i, outputs.end - 1);
+      reach.positions[i] = outputs.begin + std::min<int64_t>(i, last) * tiles.axis.dilation;
     return reach;
   }
 };
@@ -46,8 +49,7 @@ TileBlock::TileBlock(const Tiles& tiles, Range block, Entry* storage)
   };
   tiles.for_each_run(block, [&](int64_t image, int64_t row, Range columns) {
     for (int64_t column = columns.begin; column < columns.end; ++column, ++storage) {
-      *storage = {image, 0, tiles.height.outputs({row, row + 1}),
-                  tiles.width.outputs({column, column + 1})};
+      *storage = {image, 0, tiles.height.outputs_of(row), tiles.width.outputs_of(column)};
       storage->slot = ends_[kind_of(*storage)]++;
     }
   });
@@ -76,9 +78,10 @@ void TileBlock::transform(const Operand& operand, const Range channels, const Fa
   operand.visit([&](auto, auto reader) {
     for (const Entry& tile : entries_) {
       using Side = Reach<kIn>;
-      Side ys = kIsInput ? Side::of_input(tiles_.height, tile.rows) : Side::of_output(tile.rows);
-      const Side xs =
-          kIsInput ? Side::of_input(tiles_.width, tile.columns) : Side::of_output(tile.columns);
+      Side ys = kIsInput ? Side::of_input(tiles_.height, tile.rows)
+                         : Side::of_output(tiles_.height, tile.rows);
+      const Side xs = kIsInput ? Side::of_input(tiles_.width, tile.columns)
+                               : Side::of_output(tiles_.width, tile.columns);
       Mask row_counts[kIn];
       for (int i = 0; i < kIn; ++i) {
         ys.positions[i] += tile.image * (kIsInput ? height.input : height.output);

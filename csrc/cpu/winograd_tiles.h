@@ -9,25 +9,45 @@
 namespace pykernels::cpu {
 
 // Whole tiles come first, and then those that are one output short: 14 is 4 + 4 + 3 + 3.
+//
+// With dilation, a tile's outputs are that far apart, and their Range gives only the first and the
+// count. The lattices take turns, and each has as many tiles.
 struct TileAxis {
   const Scheme& scheme;
-  Axis axis;             // from what is read to the scheme's outputs
-  int64_t stored, lead;  // pixels of the result, and of the first output that lie before those
-  int64_t count, whole;
+  Axis axis;                 // from what is read to the scheme's outputs
+  int64_t stored, lead;      // pixels of the result, and of the first output that lie before those
+  int64_t lattices, length;  // in outputs, of the longest
+  int64_t count, whole;      // of all lattices, and of one
 
   TileAxis(const Scheme& scheme, const Axis& forward, bool transposed)
       : scheme(scheme),
-        axis(transposed ? backward_phase(forward, 0).axis : forward),
+        axis(transposed ? dilated_backward_phase(forward, 0).axis : forward),
         stored(transposed ? forward.input : forward.output),
         lead(scheme.spread == 2 && forward.padding % 2 == 0) {
     if (scheme.spread == 2) {
       axis = {forward.output, ceil_div(stored + lead, 2), 2, 1, 1 - (forward.padding + 1) / 2};
     }
-    count = ceil_div(axis.output, scheme.size);
-    whole = std::max<int64_t>(axis.output - (scheme.size - 1) * count, 0);
+    lattices = std::min(axis.dilation, axis.output);
+    length = ceil_div(axis.output, axis.dilation);
+    count = ceil_div(length, scheme.size);
+    whole = std::max<int64_t>(length - (scheme.size - 1) * count, 0);
+    count *= lattices;
   }
 
-  Range outputs(Range tiles) const { return {first(tiles.begin), first(tiles.end)}; }
+  Range outputs_of(int64_t tile) const {
+    if (axis.dilation == 1) return outputs({tile, tile + 1});
+    const int64_t lattice = tile % lattices, index = tile / lattices;
+    const int64_t own = ceil_div(axis.output - lattice, axis.dilation);
+    const int64_t start = lattice + first(index, own) * axis.dilation;
+    return {start, start + first(index + 1, own) - first(index, own)};
+  }
+
+  // With dilation, about the outputs that these tiles lie among.
+  Range outputs(Range tiles) const {
+    if (axis.dilation == 1) return {first(tiles.begin, length), first(tiles.end, length)};
+    return {first(tiles.begin / lattices, length) * axis.dilation,
+            std::min(first(ceil_div(tiles.end, lattices), length) * axis.dilation, axis.output)};
+  }
 
   // The output at which a tile's transforms begin.
   int64_t origin(Range outputs) const {
@@ -46,12 +66,14 @@ struct TileAxis {
 
   // Those that its tiles do not skip.
   int64_t terms() const {
-    return count * scheme.side_terms() - (count - whole) * scheme.optional_terms();
+    return count * scheme.side_terms() - (count - whole * lattices) * scheme.optional_terms();
   }
 
  private:
-  int64_t first(int64_t tile) const {
-    return std::min((scheme.size - 1) * tile + std::min(tile, whole), axis.output);
+  // Within a lattice of `own` outputs.
+  int64_t first(int64_t tile, int64_t own) const {
+    const int64_t own_whole = std::max<int64_t>(whole - (length - own), 0);
+    return std::min((scheme.size - 1) * tile + std::min(tile, own_whole), own);
   }
 };
 
@@ -85,25 +107,31 @@ struct Tiles {
   template <class Body>
   void for_each_output_run(Range block, Body body) const {
     for_each_run(block, [&](int64_t image, int64_t row, Range columns) {
-      const Range ys = height.pixels(height.outputs({row, row + 1}));
+      const Range ys = height.pixels(height.outputs_of(row));
       const Range xs = width.pixels(width.outputs(columns));
-      for (int64_t y = ys.begin; y < ys.end; ++y) body({pixel(image, y, xs.begin), 1, xs.size()});
+      for (int64_t i = 0; i < ys.size(); ++i) {
+        body({pixel(image, ys.begin + i * height.axis.dilation, xs.begin), 1, xs.size()});
+      }
     });
   }
 
   template <class Body>
   void for_each_input_run(Range block, Body body) const {
     const auto inputs = [](const Axis& axis, Range outputs, bool follows) {
-      const int64_t shared = axis.taps - axis.stride;
-      return Range{
-          std::max<int64_t>(outputs.begin * axis.stride + follows * shared - axis.padding, 0),
-          std::min(outputs.end * axis.stride + shared - axis.padding, axis.input)};
+      const int64_t shared = (axis.taps - axis.stride) * axis.dilation;
+      return Range{outputs.begin * axis.stride + follows * shared - axis.padding,
+                   std::min(outputs.end * axis.stride + shared - axis.padding, axis.input)};
     };
     for_each_run(block, [&](int64_t image, int64_t row, Range columns) {
-      const Range ys = inputs(height.axis, height.outputs({row, row + 1}), row > 0);
-      const Range xs = inputs(width.axis, width.outputs(columns), false);
-      for (int64_t y = ys.begin; y < ys.end; ++y) {
-        body({(image * height.axis.input + y) * width.axis.input + xs.begin, 1, xs.size()});
+      const int64_t step = height.axis.dilation;
+      const Range own = height.outputs_of(row);
+      const Range ys =
+          inputs(height.axis, {own.begin, own.begin + own.size() * step}, row >= height.lattices);
+      Range xs = inputs(width.axis, width.outputs(columns), false);
+      xs.begin = std::max<int64_t>(xs.begin, 0);
+      for (int64_t y = ys.begin; y < ys.end; y += step) {
+        if (y >= 0)
+          body({(image * height.axis.input + y) * width.axis.input + xs.begin, 1, xs.size()});
       }
     });
   }
