@@ -145,7 +145,8 @@ class _Call(Method):
                 return shortcuts.visible(shortcuts.call(scope, module, *args))
             return call(module, *args, **kwargs)
         with paused():
-            if self.replayer and not kwargs and module is not None and module is self.module():
+            is_original = module is self.module()
+            if self.replayer and is_original and not kwargs:
                 return self.replayer.call(self._run, module, list(args))
             return self._run(module, *args, **kwargs)
 
