@@ -11,7 +11,14 @@ from pykernels.nn import ConvBNReLU2d
 from pykernels.specs import Gate, Gradient, Operand, Window
 from tests.accuracy import assert_within, rounding_bound
 from tests.stock import check, trained
-from tests.test_primitives import check_conv, check_conv_grad, make, plans_of
+from tests.test_primitives import (
+    check_conv,
+    check_conv_grad,
+    make,
+    make_table,
+    norm_gradient,
+    plans_of,
+)
 
 pytestmark = pytest.mark.parametrize("backend", ["avx512", "avx2", "generic"], indirect=True)
 
@@ -123,6 +130,24 @@ def test_both_gradients_are_right_in_one_pass(backend, threads, dtype):
 def test_one_pass_is_right_when_it_cuts_a_single_block_in_two(backend, threads):
     threads(1)
     check_conv_grad(backend, (2, 16, 656, 4, 21, Window((1, 1))), torch.bfloat16, "relu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_both_gradients_are_right_from_a_thin_slice_larger_than_the_cache(backend, threads, dtype):
+    threads(2)
+    size = (8 // dtype.itemsize, 130, 130)
+    grad, z = (torch.randn(*size, 128, dtype=dtype).movedim(3, 1)[:, 64:96] for _ in range(2))
+    gradient = Gradient(grad, z, make_table(32, "cpu"))
+    x, weight = make((size[0], 32, *size[1:]), dtype, "cpu"), torch.randn(32, 32, 3, 3)
+    assert plans_of(backend, (size[0], 32, 32, *size[1:], SAME), dtype, True)[0].startswith("wino")
+    ours = torch.empty_like(x), torch.empty_like(weight)
+    ops.conv_grad(gradient, Operand(x), weight, SAME, Gate(), *ours)
+    inputs = x.float().requires_grad_(), weight.requires_grad_()
+    stock = torch.autograd.grad(
+        F.conv2d(*inputs, padding=1), inputs, norm_gradient(*gradient).float()
+    )
+    for actual, expected in zip(ours, stock, strict=True):
+        assert_within(actual, expected, rounding_bound(dtype))
 
 
 def test_a_matrix_unit_gets_the_16_bit_convolutions(backend, monkeypatch):

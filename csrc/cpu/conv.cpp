@@ -46,6 +46,23 @@ std::optional<Sliding> sliding_weight_grad(const WindowShape& shape, const Weigh
   return Sliding::weight_grad(shape, weight_grad, machine, rival);
 }
 
+// A thin slice of a wide buffer, as in a dense block, crowds into a few of L2's sets. If both of
+// Winograd's passes would fetch two such tensors from memory, they are combined beforehand.
+Gradient compacted(const ConvGradTask& task, const ConvPlan& data_plan, Context& context) {
+  const WindowShape& shape = task.shape;
+  const int64_t channels = shape.out_channels;
+  const int64_t bytes = shape.out_pixels() * channels * size_of(shape.dtype);
+  if (!task.weight_grad || !data_plan.algorithm.scheme || !task.gradient.z ||
+      task.gradient.grad.stride < 4 * channels || bytes < 2 * Machine::local().l2_bytes) {
+    return task.gradient;
+  }
+  const Tensor out{common_scratch(context, Common::kInput, ceil_div(bytes, sizeof(float))),
+                   channels};
+  const Extent extent{shape.dtype, false, shape.batch, channels, shape.out_pixels() / shape.batch};
+  run(NormGradTask{extent, task.gradient, {}, out}, context);
+  return {out};
+}
+
 std::string name_of(const ConvPlan& plan) {
   const auto [scheme, format] = plan.algorithm;
   return (scheme           ? std::string("winograd ") + scheme->name
@@ -122,9 +139,9 @@ void run(const ConvTask& task, Context& context) {
 void run(const ConvGradTask& task, Context& context) {
   const Machine machine = Machine::of(context);
   const Operand original(task.shape.dtype, task.input, task.relu);
-  const Operand gradient(task.shape.dtype, task.gradient);
   const ConvProblem backward(task.shape, task.weights, true);
   ConvPlan data_plan = task.input_grad ? remembered<plan_conv>(backward, machine) : ConvPlan{};
+  const Operand gradient(task.shape.dtype, compacted(task, data_plan, context));
   const auto sliding =
       task.input_grad ? Sliding::output(backward, machine, data_plan.cost) : std::nullopt;
   const GateEpilogue epilogue(context, sliding ? sliding->plan.splits : data_plan.splits, task);
