@@ -16,7 +16,7 @@ from pykernels.training.loading import Loader
 from pykernels.training.loop import Trainer
 from pykernels.training.machine import Group, Machine
 from pykernels.training.options import Options
-from tests.test_pretrained import HUB, PHOTOS, weights
+from tests.pretrained import HUB, PHOTOS, weights
 
 ACCURACIES = {"last": 0.83, "all": 0.83, "head": 0.80}  # at least
 SECONDS = 180  # at most, for the whole command on two cores

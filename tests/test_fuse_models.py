@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 import pykernels
 from tests.accuracy import assert_as_accurate
 from tests.fused import fused_densenet, fused_resnet
+from tests.pretrained import SPREAD, photos
 from tests.stock import Trio, twin, without_grad
-from tests.test_pretrained import SPREAD, photos
 from tests.zoo import ZOO, tamed
 
 # A stage, and how many sites must have it.
