@@ -208,7 +208,7 @@ def conv_plans(
 ) -> list[str]:
     """Names the candidates for `plan` in `conv_grad` with these gradients or, with neither, `conv`.
 
-    There are one to four, best first by the backend's cost model. Nothing is launched or allocated.
+    There are one to five, best first by the backend's cost model. Nothing is launched or allocated.
     The list depends on x's device and dtype, the two shapes, the window and the two flags alone.
     The CPU has one candidate; its name also depends on the instruction set and the thread count,
     and is for weights that are not packed.

@@ -85,6 +85,37 @@ def test_every_use_of_shared_memory_is_right(backend, hopper, name, reverse, mul
     check_both_directions(backend, case, torch.bfloat16, kind)
 
 
+@pytest.mark.parametrize(
+    ("case", "reverse", "multiprocessors"),
+    [
+        (SPECIAL_CONVS["streamed-weights"], False, 1),  # three tiles
+        (SPECIAL_CONVS["streamed-weights"], True, 2),  # a block of two, and a block of one
+        (SPECIAL_CONVS["streamed-weights-in-phases"], True, 1),
+        ((2, 648, 648, 9, 9, POINTWISE), False, 1),
+    ],
+)
+def test_one_stream_of_weights_serves_both_warpgroups(
+    backend, hopper, case, reverse, multiprocessors
+):
+    hopper.reverse, hopper.multiprocessors, dtype = reverse, multiprocessors, torch.bfloat16
+    for backward in (False, True):
+        assert "one stream" in plans_of(backend, case, dtype, backward)[1]
+    check_conv(backend, case, dtype, plan=1)
+    check_conv_grad(backend, case, dtype, "relu", plan=1)
+
+
+def test_one_stream_copies_the_weights_half_as_often(backend, hopper):
+    x, weight = make((1, 128, 16, 16), torch.bfloat16, "cpu"), torch.randn(128, 128, 3, 3)
+
+    def copied(plan):
+        hopper.reset_counters()
+        ops.conv(Operand(x), weight, SAME_3X3, torch.empty_like(x), plan=plan)
+        counters = [hopper.counters(name, "cp.async.bulk.shared") for name in hopper.launched()]
+        return sum(counter.global_bytes for counter in counters)
+
+    assert (copied(0), copied(1)) == (4 * weight.numel(), 2 * weight.numel())
+
+
 @pytest.mark.parametrize("kind", [*GATES, "addend", "relu-addend", "sums"])
 def test_whole_tiles_are_right_with_every_form_of_gate(backend, hopper, kind):
     for channels in (24, 56, 104):
@@ -112,7 +143,7 @@ def test_real_layers_default_to_wgmma_and_can_fall_back_on_mma(backend, hopper, 
     others = []
     for shape, backward in itertools.product(shapes.convs_of(model), [False, True]):
         names = plans_of(backend, case_of(shape, 256), torch.bfloat16, backward)
-        assert 2 <= len(set(names)) == len(names) <= 4
+        assert 2 <= len(set(names)) == len(names) <= 5
         assert "wgmma" not in names[-1]
         if not shape.reads_the_image and names[0].count("wgmma") != 1 + backward:
             others.append((str(shape), backward))

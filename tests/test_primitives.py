@@ -328,7 +328,7 @@ def test_convs_read_and_write_channel_slices_with_fp32_weights(backend, name, la
 def test_every_candidate_plan_is_right_and_no_other_is_accepted(backend, backward):
     case, dtype = CONVS["3x3-stride-2"], torch.bfloat16
     names = plans_of(backend, case, dtype, backward)
-    assert 1 <= len(set(names)) == len(names) <= 4
+    assert 1 <= len(set(names)) == len(names) <= 5
 
     def check(plan):
         if backward:

@@ -8,25 +8,23 @@
 namespace pykernels::cuda {
 namespace {
 
-constexpr size_t kMostCandidates = 4;
+constexpr size_t kMostCandidates = 5;
 
 // wgmma gives way to mma.sync where it does not apply, so several wishes may come to the same.
 struct Wish {
   Loop direct, weight_grad;
-  bool other_tile, staged;
+  enum { kPlain, kOneStream, kOtherTile, kStaged } variant;
 };
 
 // Best first. They differ in what a count cannot settle, and always include mma.sync alone.
-constexpr Wish kForwardWishes[] = {{Loop::kWgmma, Loop::kMma, false, false},
-                                   {Loop::kWgmma, Loop::kMma, true, false},
-                                   {Loop::kWgmma, Loop::kMma, false, true},
-                                   {Loop::kMma, Loop::kMma, false, false},
-                                   {Loop::kMma, Loop::kMma, true, false}};
-constexpr Wish kBackwardWishes[] = {{Loop::kWgmma, Loop::kWgmma, false, false},
-                                    {Loop::kWgmma, Loop::kWgmma, false, true},
-                                    {Loop::kWgmma, Loop::kMma, false, false},
-                                    {Loop::kMma, Loop::kMma, false, false},
-                                    {Loop::kMma, Loop::kMma, true, false}};
+constexpr Wish kForwardWishes[] = {
+    {Loop::kWgmma, Loop::kMma, Wish::kPlain},     {Loop::kWgmma, Loop::kMma, Wish::kOneStream},
+    {Loop::kWgmma, Loop::kMma, Wish::kOtherTile}, {Loop::kWgmma, Loop::kMma, Wish::kStaged},
+    {Loop::kMma, Loop::kMma, Wish::kPlain},       {Loop::kMma, Loop::kMma, Wish::kOtherTile}};
+constexpr Wish kBackwardWishes[] = {
+    {Loop::kWgmma, Loop::kWgmma, Wish::kPlain},  {Loop::kWgmma, Loop::kWgmma, Wish::kOneStream},
+    {Loop::kWgmma, Loop::kWgmma, Wish::kStaged}, {Loop::kWgmma, Loop::kMma, Wish::kPlain},
+    {Loop::kMma, Loop::kMma, Wish::kPlain},      {Loop::kMma, Loop::kMma, Wish::kOtherTile}};
 
 const auto& wishes_for(const Products& products) {
   return products.input_grad || products.weight_grad ? kBackwardWishes : kForwardWishes;
@@ -40,6 +38,7 @@ bool uses_wgmma(const Candidate& candidate) {
 // The pixels of a folded input overlap, which a tensor map's may not.
 Candidate grant(const Wish& wish, const Products& products, const Device& device) {
   const RowFold fold = plan_row_fold(products.shape);
+  const bool other_tile = wish.variant == Wish::kOtherTile;
   Candidate candidate;
   auto& [direct, weight_grad] = candidate;
   if (products.input_grad || !products.weight_grad) {
@@ -47,17 +46,17 @@ Candidate grant(const Wish& wish, const Products& products, const Device& device
                                       ? data_grad_problem(products.shape, products.gradient_tensors)
                                       : forward_problem(fold.shape);
     if (wish.direct == Loop::kWgmma && (products.input_grad || !fold.pays)) {
-      direct = hopper::plan_direct(problem, device, wish.other_tile);
+      direct = hopper::plan_direct(problem, device, other_tile, wish.variant == Wish::kOneStream);
     }
-    if (!direct) direct = plan_direct(problem, device, wish.other_tile);
+    if (!direct) direct = plan_direct(problem, device, other_tile);
   }
   if (products.weight_grad) {
     if (wish.weight_grad == Loop::kWgmma && !fold.pays) {
       weight_grad = hopper::plan_weight_grad(products.shape, device);
     }
-    if (!weight_grad) weight_grad = plan_weight_grad(fold.shape, device, wish.other_tile);
+    if (!weight_grad) weight_grad = plan_weight_grad(fold.shape, device, other_tile);
   }
-  if (wish.staged && uses_wgmma(candidate)) {
+  if (wish.variant == Wish::kStaged && uses_wgmma(candidate)) {
     if (direct) direct->loads_per_element = kMustStage;
     // The input of a 1x1 filter is loaded about once, and memory bounds such a layer.
     if (weight_grad) weight_grad->loads_per_gradient = kMustStage;
@@ -76,12 +75,13 @@ std::string name_of(const Wish& wish, const Candidate& candidate) {
   if (const auto& plan = candidate.direct) {
     add(plan->loop, kTilePixels, plan->tile_columns);
     if (plan->loop == Loop::kMma) name += plan->halo ? " halo" : " gather";
+    if (plan->one_stream) name += " one stream";
   }
   if (const auto& plan = candidate.weight_grad) {
     add(plan->loop, plan->tile_rows,
         plan->loop == Loop::kWgmma ? plan->blocks * hopper::kPatchChannels : kWideTile);
   }
-  return wish.staged && uses_wgmma(candidate) ? name + ", staged" : name;
+  return wish.variant == Wish::kStaged && uses_wgmma(candidate) ? name + ", staged" : name;
 }
 
 // The wishes that give different candidates, with their names.

@@ -68,6 +68,7 @@ struct DirectPlan {
   double loads_per_element;  // of the input
   bool halo;                 // this and shared_bytes are for mma.sync
   int shared_bytes;
+  bool one_stream;  // for wgmma: of weights, for both warpgroups
 };
 
 Patches plan_patches(const Phase2d& phase, bool halo);

@@ -5,6 +5,7 @@
 // of kTilePixels pixels, in all phases. Its two consuming warpgroups take those tiles in turn and
 // never wait for each other, so one's prologue and epilogue overlap the other's products. Each is
 // fed by two producing threads, of activations and of weights, which run ahead into later tiles.
+// With one stream of weights (plan.cuh), the first group's thread feeds both, and they keep pace.
 #include "cuda/conv.cuh"
 #include "cuda/hopper/epilogue.cuh"
 
@@ -40,7 +41,7 @@ struct DirectJob {
   PatchSource patches;
   PackedFilter filter;
   DirectMemory memory;
-  int phases, columns, row_tiles, row_blocks;
+  int phases, columns, row_tiles, row_blocks, tile_steps;
   bool descending;
   Divisor column_tiles;
   Step steps[2 * kMaxTaps + 1];    // the main loop looks one ahead
@@ -59,8 +60,9 @@ struct DirectJob {
 
   template <int kBytes>
   PYKERNELS_DEVICE SlotRing<kBytes> weights(int group) const {
-    const int offset = memory.weights_offset + (memory.resident ? 0 : group * memory.weights_bytes);
-    return {ring_state(group, true), offset, memory.weights_bytes / kBytes};
+    const int ring = memory.resident || memory.one_stream ? 0 : group;
+    return {ring_state(ring, true), memory.weights_offset + ring * memory.weights_bytes,
+            memory.weights_bytes / kBytes};
   }
 
   // Producers and consumers walk through the work with the same three functions.
@@ -115,8 +117,8 @@ PYKERNELS_DEVICE void produce_weights(const DirectJob& job, int group) {
       }
     });
   };
+  if (group != 0 && (resident || job.memory.one_stream)) return;
   if (!resident) return job.for_each_tile(group, copy_phase);
-  if (group != 0) return;
   arrive_expecting(barrier(kWeightsLoaded), job.memory.weights_bytes);
 #pragma unroll 1
   for (int phase = 0; phase < job.phases; ++phase) copy_phase(0, phase);
@@ -213,6 +215,18 @@ class PatchSteps {
   Item latest_{}, before_{};
 };
 
+// Of an odd number of tiles the first group has the last, whose weights the other must let pass.
+template <int kBytes>
+PYKERNELS_DEVICE void skip_weights_of_odd_tile(const DirectJob& job, SlotRing<kBytes>& weights) {
+  if ((job.row_tiles - 1 - job.row_block()) / job.row_blocks % kDirectGroups != 0) return;
+#pragma unroll 1
+  for (int step = 0; step < job.tile_steps; ++step) {
+    const Item item = weights.next();
+    item.wait();
+    item.release();
+  }
+}
+
 template <class T, int kColumns, class Ending>
 PYKERNELS_DEVICE void consume(const DirectJob& job, const EndingJob<Ending>& ending, int warp) {
   const int group = warp / kGroupWarps, lane = lane_index();
@@ -260,6 +274,7 @@ PYKERNELS_DEVICE void consume(const DirectJob& job, const EndingJob<Ending>& end
       return job.scatters[phase].pixel(patches.raster.position(pixel));
     });
   });
+  if (job.memory.one_stream && group != 0) skip_weights_of_odd_tile(job, weights);
   epilogue.publish(job.row_block());
 }
 
@@ -270,7 +285,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if constexpr (kCompilingForHopper) {
     const int warp = warp_index();
     prepare_shared_memory();
-    if (warp < kGroupWarps) Ring::init(ring_state(warp / 2, warp % 2), kGroupWarps);
+    if (warp < kGroupWarps) {
+      const bool feeds_both = warp % 2 && job.memory.one_stream;
+      Ring::init(ring_state(warp / 2, warp % 2), feeds_both ? kDirectWarps : kGroupWarps);
+    }
     if (threadIdx.x == kGroupThreads) {
       init_barrier(barrier(kWeightsLoaded), 1);
       init_barrier(barrier(kConsumersMet), kDirectWarps);
@@ -358,13 +376,12 @@ void run_direct(Context& context, const DirectProblem& problem, const DirectPlan
         maps.patches({input.grad, input.grad_pitch, input.channels}, taps, job.patches.shape);
   }
   job.filter = pack_filter(context, filter, problem.dtype, problem.phases);
-  job.memory =
-      DirectMemory::of(problem, taps, plan.tile_columns, input.tensors(), Device::of(context))
-          .value();
+  job.memory = DirectMemory::of(problem, taps, plan, input.tensors(), Device::of(context)).value();
   job.phases = problem.phases.size();
   job.columns = to_index(problem.columns);
   job.row_tiles = ceil_div(taps.pixels, kTilePixels);
   job.row_blocks = plan.row_blocks;
+  job.tile_steps = taps.count * job.filter.channel_steps;
   // L2 still holds what the last kernel touched last. Networks alternate 1x1 and larger filters,
   // and a data gradient follows a weight gradient, which descends.
   job.descending = taps.count > 1 && !std::holds_alternative<GateEnding>(ending);

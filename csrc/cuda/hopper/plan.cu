@@ -98,16 +98,19 @@ std::optional<PatchShape> PatchShape::of(const Taps& taps, int outputs) {
 }
 
 std::optional<DirectMemory> DirectMemory::of(const DirectProblem& problem, const Taps& taps,
-                                             int tile_columns, int tensors, const Device& device) {
+                                             const DirectPlan& plan, int tensors,
+                                             const Device& device) {
   const auto patch = PatchShape::of(taps, kTilePixels);
   if (!patch) return {};
-  const int item = patch->bytes * tensors, step = tile_columns * kStepBytes;
-  const int first = kDataOffset + kDirectGroups * piece_bytes(tile_columns, sizeof(float));
+  const int item = patch->bytes * tensors, step = plan.tile_columns * kStepBytes;
+  const int first = kDataOffset + kDirectGroups * piece_bytes(plan.tile_columns, sizeof(float));
   const int room = device.shared_bytes - first;
   const auto with_weights = [&](bool resident, int bytes) {
-    const int all = resident ? bytes : kDirectGroups * bytes;
+    const bool one_stream = plan.one_stream && !resident;
+    if (one_stream) bytes = std::min(kDirectGroups * bytes, kRingItems * step);
+    const int all = resident || one_stream ? bytes : kDirectGroups * bytes;
     const int ring = (room - all) / kDirectGroups / kPassBytes * kPassBytes;
-    return DirectMemory{resident, first, bytes, first + all, ring};
+    return DirectMemory{resident, one_stream, first, bytes, first + all, ring};
   };
 
   const int spare =
@@ -125,7 +128,7 @@ std::optional<DirectMemory> DirectMemory::of(const DirectProblem& problem, const
 }
 
 std::optional<DirectPlan> plan_direct(const DirectProblem& problem, const Device& device,
-                                      bool other_tile) {
+                                      bool other_tile, bool one_stream) {
   if (problem.dtype == DType::kFloat32 || !device.hopper) return {};
   const auto taps = Taps::of(problem.batch, problem.phases);
   if (!taps) return {};
@@ -134,9 +137,11 @@ std::optional<DirectPlan> plan_direct(const DirectProblem& problem, const Device
   std::vector<DirectPlan> plans;
   for (const int columns : {kWideTile, kNarrowTile, kNarrowTile / 2}) {
     const bool half_empty = columns >= kNarrowTile && 2 * problem.columns <= columns;
-    if (half_empty || !DirectMemory::of(problem, *taps, columns, 1, device)) continue;
     DirectPlan plan{Loop::kWgmma, columns, to_index(ceil_div(problem.columns, columns))};
+    const auto memory = DirectMemory::of(problem, *taps, plan, 1, device);
+    if (half_empty || !memory) continue;
     plan.row_blocks = std::clamp<int64_t>(device.processors / plan.column_tiles, 1, row_tiles);
+    plan.one_stream = one_stream && !memory->resident && row_tiles > plan.row_blocks;
     plans.push_back(plan);
   }
   if (plans.empty()) return {};
@@ -150,7 +155,7 @@ std::optional<DirectPlan> plan_direct(const DirectProblem& problem, const Device
 
   DirectPlan plan = plans[other_tile && plans.size() > 1];
   plan.loads_per_element =
-      DirectMemory::of(problem, *taps, plan.tile_columns, problem.tensors, device)
+      DirectMemory::of(problem, *taps, plan, problem.tensors, device)
           ? plan.column_tiles * patch_loads(*taps, *PatchShape::of(*taps, kTilePixels), kTilePixels)
           : kMustStage;
   return plan;

@@ -66,18 +66,20 @@ constexpr int piece_bytes(int columns, int element_bytes) {
 }
 
 // After kDataOffset: each group's piece in fp32, the weights, and each group's ring of activations.
+// Weights that are not resident come through a ring for each group, or through one for both. That
+// halves their traffic, but keeps the groups within the ring's length of each other.
 struct DirectMemory {
-  bool resident;  // all weights are loaded once, for both groups; otherwise each has a ring of them
+  bool resident, one_stream;
   int weights_offset, weights_bytes, ring_offset, ring_bytes;
 
   static std::optional<DirectMemory> of(const DirectProblem& problem, const Taps& taps,
-                                        int tile_columns, int tensors, const Device& device);
+                                        const DirectPlan& plan, int tensors, const Device& device);
 
   int total() const { return ring_offset + kDirectGroups * ring_bytes; }
 };
 
 std::optional<DirectPlan> plan_direct(const DirectProblem& problem, const Device& device,
-                                      bool other_tile);
+                                      bool other_tile, bool one_stream);
 
 // ---- Weight gradient
 //
