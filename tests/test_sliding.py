@@ -39,7 +39,7 @@ OTHERS = {
     "strided-1x1-groups": (2, 32, 24, 9, 10, same(1, 2, groups=2)),
     "many-boxes": (2, 5, 9, 70, 45, same(5, dilation=2)),
     "many-columns": (1, 20, 210, 5, 6, same(5, dilation=2)),
-    "dilation-past-the-image": (2, 16, 16, 7, 9, same(3, dilation=12)),
+    "lattices-of-one-or-two": (2, 16, 16, 7, 9, same(3, dilation=6)),
     "dilation-shares-the-stride": (2, 8, 12, 21, 18, same(3, 2, dilation=4)),
     "dilation-against-the-stride": (2, 8, 12, 21, 18, same(3, 2, dilation=3)),
 }
@@ -68,6 +68,16 @@ def test_a_dilated_3x3_filter_goes_to_winograd(backend, threads, size, padding, 
     case = (2, 80, 64, *size, Window((3, 3), (1, 1), padding, dilation))
     names = plans_of(backend, case, torch.float32) + plans_of(backend, case, torch.float32, True)
     assert "".join(names).count("winograd") == 3, names
+    check_conv(backend, case, torch.float32)
+    check_conv_grad(backend, case, torch.float32, "relu")
+
+
+@every_cpu
+@pytest.mark.parametrize(
+    "window", [same(3, 1, 9), same(3, 1, 8), same(5, 2, 5), same(3, 2, 12, groups=2)], ids=str
+)
+def test_taps_past_the_image_add_nothing_and_get_no_gradient(backend, window):
+    case = (2, 40, 16, 7, 9, window)
     check_conv(backend, case, torch.float32)
     check_conv_grad(backend, case, torch.float32, "relu")
 

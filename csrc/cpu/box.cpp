@@ -28,6 +28,7 @@ void Span::set(const Axis& axis, const Lattices& lattices, int64_t index, int64_
   const Range own = Range{0, size}.part(index, parts);
   count = positions = output_runs_ = input_runs_ = 0;
   is_padded = false;
+  int64_t trailing = 0;  // padding after the last lattice, which the next may share
   for (int64_t lattice = own.begin / length; lattice * length < own.end; ++lattice) {
     const int64_t begin = std::max<int64_t>(own.begin - lattice * length, 0);
     const int64_t outputs =
@@ -40,6 +41,7 @@ void Span::set(const Axis& axis, const Lattices& lattices, int64_t index, int64_
       return taps && edge > origin ? std::min(ceil_div(edge - origin, input_step), extent) : 0;
     };
     const Range inside{positions_before(0), positions_before(axis.input)};
+    positions -= std::min(std::exchange(trailing, extent - inside.end), inside.begin);
     if (inside.size() > 0) {
       inputs_[input_runs_++] = {origin + inside.begin * input_step, inside.size(),
                                 positions + inside.begin};

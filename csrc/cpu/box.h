@@ -46,6 +46,19 @@ class Span {
   std::span<const Outputs> outputs() const { return {outputs_, output_runs_}; }  // like by like
   std::span<const Inputs> inputs() const { return {inputs_, input_runs_}; }
 
+  // Calls body(outputs) for those with the same taps.
+  template <class Body>
+  PYKERNELS_INLINE void for_each_kind(Body body) const {
+    for (size_t begin = 0, end = 0; begin < output_runs_; begin = end) {
+      const Range taps = outputs_[begin].taps;
+      while (end < output_runs_ && outputs_[end].taps.begin == taps.begin &&
+             outputs_[end].taps.end == taps.end) {
+        ++end;
+      }
+      body(outputs().subspan(begin, end - begin));
+    }
+  }
+
   int64_t count, positions;
   bool is_padded;
 
@@ -146,18 +159,22 @@ class Box {
     const ConvPhase& phase = boxes_->phase;
     const Lattices &height = boxes_->height, &width = boxes_->width;
     const int64_t step = width.output_step * phase.width.step;
-    for (const Span::Outputs rows : rows_.outputs()) {
-      for (const Span::Outputs columns : columns_.outputs()) {
+    rows_.for_each_kind([&](std::span<const Span::Outputs> all_rows) PYKERNELS_LAMBDA {
+      columns_.for_each_kind([&](std::span<const Span::Outputs> all_columns) PYKERNELS_LAMBDA {
         for (int64_t image = images_.begin; image < images_.end; ++image) {
-          for (int64_t i = 0; i < rows.count; ++i) {
-            on_run(PixelRun{phase.pixel(image, rows.first + i * height.output_step, columns.first),
-                            step, columns.count},
-                   position(image, rows.position + i * height.advance, columns.position));
+          for (const Span::Outputs rows : all_rows) {
+            for (int64_t i = 0; i < rows.count; ++i) {
+              const int64_t row = rows.first + i * height.output_step;
+              for (const Span::Outputs columns : all_columns) {
+                on_run(PixelRun{phase.pixel(image, row, columns.first), step, columns.count},
+                       position(image, rows.position + i * height.advance, columns.position));
+              }
+            }
           }
         }
-        on_kind(TapRectangle{rows.taps, columns.taps});
-      }
-    }
+        on_kind(TapRectangle{all_rows[0].taps, all_columns[0].taps});
+      });
+    });
   }
 
   void list_inputs(PixelList& list) const;

@@ -63,6 +63,29 @@ Gradient compacted(const ConvGradTask& task, const ConvPlan& data_plan, Context&
   return {out};
 }
 
+// Drops pairs of outer taps that dilation puts past the image for every output. Says if there were.
+bool drop_idle_taps(WindowShape& shape, Weights& weights) {
+  const int64_t before = shape.taps();
+  for (const auto& [axis, stride] : {std::pair{&shape.height, weights.row_stride},
+                                     std::pair{&shape.width, weights.column_stride}}) {
+    auto& [input, output, taps, step, padding, dilation] = *axis;
+    while (dilation > 1 && taps > 2 && padding >= dilation && (output - 1) * step < padding &&
+           (taps - 1) * dilation - padding >= input) {
+      taps -= 2;
+      padding -= dilation;
+      if (taps == 1) dilation = 1;
+      if (weights)
+        weights.data = static_cast<char*>(weights.data) + stride * size_of(weights.dtype);
+    }
+  }
+  return shape.taps() < before;
+}
+
+ConvProblem data_grad_of(WindowShape shape, Weights weights) {
+  drop_idle_taps(shape, weights);
+  return {shape, weights, true};
+}
+
 std::string name_of(const ConvPlan& plan) {
   const auto [scheme, format] = plan.algorithm;
   return (scheme           ? std::string("winograd ") + scheme->name
@@ -98,6 +121,9 @@ void run(const PackTask& task, Context& context) {
 }
 
 void run(const ConvTask& task, Context& context) {
+  if (ConvTask less = task; !task.packed && drop_idle_taps(less.shape, less.weights)) {
+    return run(less, context);
+  }
   if (suits_dots(task)) return run_dots(task, context);
   const SpaceToDepth stem(task.shape);
   ConvProblem problem(stem.shape(), task.packed ? Weights{} : stem.weights(task.weights, context),
@@ -139,7 +165,7 @@ void run(const ConvTask& task, Context& context) {
 void run(const ConvGradTask& task, Context& context) {
   const Machine machine = Machine::of(context);
   const Operand original(task.shape.dtype, task.input, task.relu);
-  const ConvProblem backward(task.shape, task.weights, true);
+  const ConvProblem backward = data_grad_of(task.shape, task.weights);
   ConvPlan data_plan = task.input_grad ? remembered<plan_conv>(backward, machine) : ConvPlan{};
   const Operand gradient(task.shape.dtype, compacted(task, data_plan, context));
   const auto sliding =
@@ -177,8 +203,10 @@ void run(const ConvGradTask& task, Context& context) {
 
 void run(const PlansTask& task, Context& context) {
   const Machine machine = Machine::of(context);
-  const SpaceToDepth stem(task.shape);
-  const ConvProblem forward(stem.shape(), {}, false), backward(task.shape, {}, true);
+  WindowShape less = task.shape;
+  Weights none;
+  drop_idle_taps(less, none);
+  const ConvProblem forward(SpaceToDepth(less).shape(), {}, false), backward(less, {}, true);
   std::string name;
   const auto add = [&](const ConvPlan& plan, const std::optional<Sliding>& sliding) {
     name += (name.empty() ? "" : " + ") + (sliding ? sliding->name() : name_of(plan));
@@ -188,12 +216,12 @@ void run(const PlansTask& task, Context& context) {
     add(plan, Sliding::output(backward, machine, plan.cost));
   }
   if (task.weight_grad) {
-    add(weight_grad_of(stem.shape(), {}, machine).second,
+    add(weight_grad_of(SpaceToDepth(task.shape).shape(), {}, machine).second,
         sliding_weight_grad(task.shape, {}, machine));
   }
   if (name.empty()) {
     const ConvPlan plan = plan_conv(forward, machine);
-    add(plan, Sliding::output({task.shape, {}, false}, machine, plan.cost));
+    add(plan, Sliding::output({less, {}, false}, machine, plan.cost));
   }
   *task.names = {name};
 }

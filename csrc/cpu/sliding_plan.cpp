@@ -53,7 +53,7 @@ class Search {
       const int64_t passes = ceil_div(plan.job_groups, plan.pass_groups) * format.slices();
       plan.chunk_rows = std::clamp<int64_t>(round_up(3072 / columns, kStripPixels), 16, 128);
       const auto fits = [&](const Boxes& boxes) {
-        const int64_t patch = boxes.positions() * plan.pass_groups * pitch;
+        const double patch = boxes.positions() * density_ * plan.pass_groups * pitch;
         return boxes.outputs() <= kMostOutputs &&
                (2 * patch + boxes.outputs() * columns <= l2_floats_ / 3 || boxes.outputs() <= 24);
       };
@@ -84,9 +84,10 @@ class Search {
         const double refetch = plan.job_columns < columns_ ? kLastCacheCost : 0;
         const double staged =
             (kStageCost + refetch) * plan.job_groups * vectors(channels_) + kListCost;
+        const double zeroed = 2 * plan.pass_groups * vectors(pitch);
         return products + kLastCacheCost * filter * fetches +
-               phases * (load.positions * staged + load.outputs * kListCost +
-                         load.boxes * (kBoxCost + passes * kPassCost)) +
+               phases * (load.positions * (density_ * staged + (1 - density_) * zeroed) +
+                         load.outputs * kListCost + load.boxes * (kBoxCost + passes * kPassCost)) +
                (plan.packs_own || !packing ? packing : packing / plan.splits + kWakingCost) +
                (columns < problem_.columns() ? kSlicingCost * load.outputs * vectors(columns) : 0);
       });
@@ -211,6 +212,15 @@ class Search {
     return {count, outputs, outputs * boxes.positions() / most};
   }
 
+  // The share of a patch that is not padding, where each lattice has its own.
+  double density() const {
+    const auto share = [](const Axis& axis, const Lattices& lattices) {
+      const double inputs = 1.0 * axis.input / lattices.positions(lattices.size);
+      return lattices.output_step > 1 ? std::clamp(inputs, 1.0 / 3, 1.0) : 1;
+    };
+    return share(grids_[0].height, boxes_.height) * share(grids_[0].width, boxes_.width);
+  }
+
   std::vector<Grid> grids_of_phases() const {
     std::vector<Grid> grids;
     for (int64_t i = 0; i < problem_.phases(); ++i) grids.push_back(problem_.phase(i).grid);
@@ -221,6 +231,7 @@ class Search {
   const Machine machine_;
   const std::vector<Grid> grids_ = grids_of_phases();
   const Boxes boxes_{problem_.phase(0), {1, 1, 1}};  // the first phase has the most outputs
+  const double density_ = density();
   const int64_t groups_ = problem_.shape.groups;
   const int64_t channels_ = problem_.group_channels(), columns_ = problem_.group_columns();
   const int64_t l2_floats_ = machine_.l2_bytes / sizeof(float);
@@ -246,8 +257,11 @@ SlidingPlan plan_sliding_weight_grad(const ConvProblem& problem, Machine machine
 
 std::optional<Sliding> Sliding::output(const ConvProblem& problem, Machine machine, double rival) {
   const SlidingPlan plan = remembered<plan_sliding>(problem, machine);
-  // A near tie goes to the packed products, which hide more of a large tensor's fetching.
-  return plan.cost < 0.9 * rival ? std::optional(Sliding{problem, plan}) : std::nullopt;
+  // A near tie goes to the packed products, which hide more of a large tensor's fetching, unless
+  // they are too shallow for that.
+  const bool is_shallow = problem.channels() < 2 * kLanes && problem.shape.width.stride == 1;
+  return plan.cost < (is_shallow ? 1.1 : 0.9) * rival ? std::optional(Sliding{problem, plan})
+                                                      : std::nullopt;
 }
 
 // Without a stride, the input and the gradient can change roles, as in the direct algorithm.
