@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pykernels import deferred, fold
+from pykernels import deferred, fold, fuse
 from pykernels.fusion.program import TorchStep
 from pykernels.fusion.scope import Scope
 from tests.stock import small_densenet, small_resnet
@@ -259,7 +259,8 @@ UNREPEATABLE = {
 
 
 @pytest.mark.parametrize("name", UNREPEATABLE)
-def test_python_that_may_do_something_else_next_time_keeps_its_meaning(name):
+@pytest.mark.parametrize("speed_up", [fold, fuse])
+def test_python_that_may_do_something_else_next_time_keeps_its_meaning(name, speed_up):
     def results(prepare):
         torch.manual_seed(0), random.seed(0), with_a_default.__defaults__[0].clear()
 
@@ -279,7 +280,7 @@ def test_python_that_may_do_something_else_next_time_keeps_its_meaning(name):
                 y = model(torch.randn(1, 2, 3, 3))
             yield y
 
-    torch.testing.assert_close(list(results(fold)), list(results(lambda model: model)))
+    torch.testing.assert_close(list(results(speed_up)), list(results(lambda model: model)))
 
 
 def test_inputs_may_overlap_or_be_written_to():

@@ -43,9 +43,13 @@ def _trust(function: Callable[[], Any]) -> tuple[Any, bool]:
 
 
 class Programs:
-    """Those of one function. The second of two calls in a row on one form is captured."""
+    """Those of one function. The second of two calls in a row on one form is captured.
 
-    def __init__(self, constants: Sequence[Tensor]) -> None:
+    With `is_live`, they keep nothing that is derived from the constants, whose values may change.
+    """
+
+    def __init__(self, constants: Sequence[Tensor], is_live: bool = False) -> None:
+        self._is_live = is_live
         # While these are held, no other tensor can have one of their addresses.
         self._storages = {x.untyped_storage() for x in constants}
         self._known: list[tuple[Any, Program | None, TreeSpec]] = []
@@ -73,7 +77,7 @@ class Programs:
         is_repeated, self._latest = self._latest == form, form
         if not is_repeated or len(self._known) >= _MOST_FORMS:
             return function()
-        with _Recorder(inputs) as recorder:
+        with _Recorder(inputs, self._storages if self._is_live else None) as recorder:
             result, is_accepted = vet(function)
         is_accepted &= self._storages.isdisjoint([x.untyped_storage() for x in inputs])
         outputs, tree = tree_flatten(result)
@@ -94,8 +98,9 @@ def _form_of(inputs: list[Tensor], detail: Any) -> Any:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], live: set[torch.UntypedStorage] | None) -> None:
         super().__init__()
+        self.live = live  # if given, the only constants, which each run reads anew
         self.places: Any = WeakIdKeyDictionary()  # of storages: a Memory, and its address now
         self.inputs = [Memory(Geometry.of(x), 0, False) for x in inputs]
         for x, memory in zip(inputs, self.inputs, strict=True):
@@ -114,7 +119,7 @@ class _Recorder(TorchDispatchMode):
             self.is_complete = True
             if _EMPTY.fullmatch(func._schema.name):
                 self.add_memory(results[0], is_blank=True)
-            elif func is _RUNNING_AFFINE and all(map(self.is_constant, tensors[:-1])):
+            elif func is _RUNNING_AFFINE and self.are_fixed(tensors[:-1]):
                 del self.places[tensors[-1].untyped_storage()]  # the table is part of the snapshot
             elif task is not None:
                 by_address = {x.data_ptr(): x for x in tensors}
@@ -150,6 +155,9 @@ class _Recorder(TorchDispatchMode):
     def is_constant(self, x: Tensor) -> bool:
         return x.untyped_storage() not in self.places
 
+    def are_fixed(self, tensors: list[Tensor]) -> bool:
+        return self.live is None and all(map(self.is_constant, tensors))
+
     def add_memory(self, x: Tensor, is_blank: bool) -> Memory:
         memory = Memory(Geometry.of(x), x.untyped_storage().nbytes(), is_blank)
         if not is_blank:
@@ -167,6 +175,8 @@ class _Recorder(TorchDispatchMode):
 
     def view(self, x: Tensor) -> View | Tensor:
         if self.is_constant(x):
+            # Any other is derived from them, as a weight in autocast's cache is.
+            self.is_complete &= self.live is None or x.untyped_storage() in self.live
             return x.detach()
         memory, start = self.places[x.untyped_storage()]
         self.is_complete &= x.dtype == memory.geometry.dtype and x.numel() > 0

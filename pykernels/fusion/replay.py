@@ -1,4 +1,4 @@
-"""Runs a folded model on the CPU as one program, without its Python.
+"""Runs a model's inference on the CPU as one program, without its Python.
 
 That is right only if the Python has been found to be pure. Its ops then follow from its modules,
 the inputs' form and a few other names, all of which are compared at each call.
@@ -21,17 +21,21 @@ from . import purity
 from .capture import Programs, may_replay
 
 _LONGEST_REST = 255  # calls
+# For a model that is fused but not folded:
+_FIRST_REST = 2  # calls in a row without a gradient before it is looked at
+_CALLS_TO_REPAY = 32  # a capture
+_MOST_VALUES = 1 << 20  # in the inputs. Beside more, Python's time is lost in the kernels'
 
 
 class _State:
     """All that a model's Python can depend on, and the programs that were made from it."""
 
-    def __init__(self, model: nn.Module, on_deletion: Callable[[], None]) -> None:
+    def __init__(self, model: nn.Module, is_live: bool, on_deletion: Callable[[], None]) -> None:
         # The model's attributes refer to this, so it has to let go of them when the model ends.
         self.model: Any = weakref.ref(model, lambda _: on_deletion())
         modules = list(model.modules())
         self.parts = modules[1:]
-        self.has_held = self.was_vetted = False
+        self.calls, self.was_vetted = 0, False
         self.bindings: list[purity.Binding] = []
 
         tables = [table for x in modules for table in (vars(x), x._parameters, x._buffers)]
@@ -43,8 +47,9 @@ class _State:
         )
         if not self.is_suitable:
             self.tensors = []
-        self.programs = Programs(self.tensors)
-        self.versioned = [x for x in self.tensors if not x.is_inference()]
+        self.programs = Programs(self.tensors, is_live)
+        self.versioned = [x for x in self.tensors if not (is_live or x.is_inference())]
+        self.live = self.tensors if is_live else []  # `.data` may give one another form
         self.stamps = self._stamps()
 
         classes = [x for x in purity.classes_of(modules) if x.__module__ != "builtins"]
@@ -61,6 +66,7 @@ class _State:
             type(self.model()),
             list(map(type, self.parts)),
             list(map(Tensor.data_ptr, self.tensors)),
+            [(x.shape, x.stride(), x.dtype) for x in self.live],
             list(map(operator.attrgetter("_version"), self.versioned)),
         )
 
@@ -91,13 +97,23 @@ class _State:
 
 
 class Replayer:
+    """For a folded model."""
+
+    is_live = False  # programs read the weights anew at each call
+    calls_to_repay = 1
+
     def __init__(self) -> None:
         self._state: _State | None = None
         self._rest = self._last_rest = 0
         holders.add(self)
 
     def forget(self) -> None:
-        self._state = None
+        """A model that keeps changing is looked at less and less often."""
+        state, self._state = self._state, None
+        if state is not None:
+            is_repaid = state.calls >= self.calls_to_repay
+            rest = 0 if is_repaid else min(2 * self._last_rest + 1, _LONGEST_REST)
+            self._rest = self._last_rest = rest
 
     def call(self, forward: Callable[..., Any], model: nn.Module, inputs: list[Any]) -> Any:
         """forward(model, *inputs)"""
@@ -114,14 +130,32 @@ class Replayer:
         return result
 
     def _current(self, model: nn.Module) -> _State | None:
-        """A model that changes at every call is looked at less and less often."""
         state = self._state
         if state is not None and state.holds():
-            state.has_held = True
+            state.calls += 1
             return state
-        if state is not None:
-            rest = 0 if state.has_held else min(2 * self._last_rest + 1, _LONGEST_REST)
-            self._rest = self._last_rest = rest
+        self.forget()
         self._rest -= 1
-        state = self._state = _State(model, self.forget) if self._rest < 0 else None
+        state = self._state = _State(model, self.is_live, self.forget) if self._rest < 0 else None
         return state
+
+
+class LiveReplayer(Replayer):
+    """For a model that is only fused, and so may go on to train or to move to a GPU."""
+
+    is_live, calls_to_repay = True, _CALLS_TO_REPAY
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rest = _FIRST_REST
+
+    def call(self, forward: Callable[..., Any], model: nn.Module, inputs: list[Any]) -> Any:
+        if not (model.training or torch.is_grad_enabled()) and _are_small(inputs):
+            return super().call(forward, model, inputs)
+        self.forget()  # which lets go of the weights and the workspace
+        self._rest = self._last_rest + _FIRST_REST
+        return forward(model, *inputs)
+
+
+def _are_small(inputs: list[Any]) -> bool:
+    return all([type(x) is Tensor and x.is_cpu and x.numel() <= _MOST_VALUES for x in inputs])

@@ -13,7 +13,7 @@ from .. import coverage, higher_order, interception, journal
 from ..nn.folded import FoldedConv2d
 from ..nn.patterns import Fusable
 from . import compiling, escapes, shortcuts
-from .replay import Replayer
+from .replay import LiveReplayer, Replayer
 from .scope import Scope, paused
 from .snapshot import Snapshot
 
@@ -117,7 +117,7 @@ class _Call(Method):
     def __init__(self, module: nn.Module, snapshot: Snapshot | None, records: bool) -> None:
         super().__init__(module, snapshot, records)
         self.snapshot, self.records = snapshot, records
-        self.replayer = None if snapshot is None else Replayer()
+        self.replayer = Replayer() if snapshot is not None else LiveReplayer() if records else None
         escapes.watch()
 
     @compiling.begin_no_graph_in
