@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d
 
 import pykernels
-from tests.fused import fused_net, images
+from tests.fused import check, fused_net, images, stages
 from tests.stock import Trio, arranged, trained, twin, without_grad
 
 CHANNELS = 8
@@ -190,6 +190,16 @@ def test_random_program_folds(seed):
     first, *later = [joined(folded, x) for _ in range(4)]  # the last is replayed
     torch.testing.assert_close(first, expected, rtol=1e-4, atol=1e-4)
     assert all(torch.equal(y, first) for y in later)
+
+
+def test_standardised_weights_end_no_pattern(hardware):
+    def forward(self, x):
+        y, conv = self.relu(self.norm(self.conv(x))), self.tail[0]
+        weight = F.batch_norm(conv.weight.reshape(1, 4, -1), None, None, training=True)
+        return self.tail[1](F.conv2d(y, weight.reshape_as(conv.weight), padding=1))
+
+    check(hardware, fused_net(forward))
+    assert "(BN + ReLU on load) + conv + BN" in stages(fused_net(forward), images()[0])
 
 
 def test_a_returned_tensor_keeps_its_identity_and_attributes():

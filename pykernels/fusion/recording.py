@@ -107,6 +107,8 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Result:
+    if running_mean is None and _is_covered(input) and (len(input.shape), input.shape[0]) == (3, 1):
+        return None  # how filters are standardised. Their use would end every pattern before it
     statistics = Statistics(running_mean, running_var, None, training, momentum, eps)
     return record_norm(tape, input, Norm(weight, bias, statistics))
 
