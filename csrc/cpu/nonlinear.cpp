@@ -1,6 +1,7 @@
 // A batch norm's normalisation and an activation function other than ReLU, in one pass each way.
 #include "common/nonlinearity.h"
 #include "cpu/kernels.h"
+#include "cpu/pass.h"
 #include "cpu/stages.h"
 
 namespace pykernels::cpu {
@@ -10,11 +11,13 @@ struct Math {
   // exp(-y) is 2^n * exp(r), with r within half of log 2, where Taylor's series soon ends.
   static PYKERNELS_INLINE Vec sigmoid(Vec y) {
     constexpr float kRounder = 0x1.8p23f, kLog2High = 0x1.62e4p-1f, kLog2Low = 0x1.7f7d1cp-20f;
-    const Vec x = clamped(-y, -87.f, 89.f);  // at the top, n is 128 and the power is infinite
+    // At the top, n is 128 and the power is infinite.
+    const Vec x = at_least(broadcast(-87.f), -at_least(broadcast(-89.f), y));
     const Vec shifted = x * 0x1.715476p0f + kRounder, n = shifted - kRounder;
     const Vec r = (x - n * kLog2High) - n * kLog2Low;
-    Vec series = broadcast(1.f / 720);
-    for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+    const Vec square = r * r;  // terms go in pairs, since the chain's length sets the speed
+    const Vec last = (r * (1.f / 120) + 1.f / 24) + square * (1.f / 720);
+    const Vec series = (1.f + r) + square * ((r * (1.f / 6) + 0.5f) + square * last);
     const Vec power = (Vec)(((Words)shifted + 127) << 23);
     return 1.f / (1.f + series * power);
   }

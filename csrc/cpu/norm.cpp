@@ -4,6 +4,7 @@
 #include "cpu/kernels.h"
 #include "cpu/machine.h"
 #include "cpu/parameter.h"
+#include "cpu/pass.h"
 #include "cpu/stages.h"
 
 namespace pykernels::cpu {
@@ -29,22 +30,29 @@ void run(const MomentsTask& task, Context& context) {
 
 void run(const AffineTask& task, Context&) {
   const int64_t batches = task.batches ? (*task.batches)++ : 0;
-  for (int64_t c = 0; c < task.channels; ++c) affine_step<ParameterAccess>(task, c, batches);
+  for_each_channel(task.channels,
+                   {task.weight, task.bias, task.conv_bias, task.running_mean, task.running_var},
+                   [&]<class Access>(Access, int64_t c) { affine_step<Access>(task, c, batches); });
 }
 
 void run(const AffineGradTask& task, Context&) {
-  for (int64_t c = 0; c < task.channels; ++c) affine_grad_step<ParameterAccess>(task, c);
+  for_each_channel(task.channels, {task.weight_grad, task.bias_grad, task.conv_bias_grad},
+                   [&]<class Access>(Access, int64_t c) { affine_grad_step<Access>(task, c); });
 }
 
 void run(const ActivateTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.input.x, task.residual.x, task.out});
   const bool streams = outgrows_caches(task.extent, context);
-  pass.run(context, [task, streams](auto strip, Share) PYKERNELS_LAMBDA {
-    const Affine affine(strip, task.input.affine), residual_affine(strip, task.residual.affine);
-    strip.each([&](auto spot) PYKERNELS_LAMBDA {
-      Vec y = affine(spot.load(task.input.x));
-      if (task.residual.x) y += residual_affine(spot.load(task.residual.x));
-      spot.store(task.out, task.relu ? relu(y) : y, streams);
+  const float least = task.relu ? 0.f : -__builtin_inff();
+  with_constant<false>(bool(task.residual.x), [&](auto adds) {
+    pass.run(context, [=](auto strip, Share) PYKERNELS_LAMBDA {
+      const Affine affine(strip, task.input.affine);
+      const Affine residual_affine(strip, adds ? task.residual.affine : Table{});
+      strip.each([&](auto spot) PYKERNELS_LAMBDA {
+        Vec y = affine(spot.load(task.input.x));
+        if (adds) y += residual_affine(spot.load(task.residual.x));
+        spot.store(task.out, at_least(broadcast(least), y), streams);
+      });
     });
   });
 }
@@ -53,9 +61,12 @@ void run(const GateTask& task, Context& context) {
   const Pass pass(task.extent, context,
                   {task.grad, task.gate.addend, task.gate.source.x, task.gate.output, task.out});
   const GateStage gate(context, pass.splits, task.extent.channels, task.gate, task.out);
-  pass.run(context, [grad = task.grad, gate, parts = gate.parts()](auto strip,
-                                                                   Share share) PYKERNELS_LAMBDA {
-    gate.store(parts, strip, share, [&](auto spot) PYKERNELS_LAMBDA { return spot.load(grad); });
+  using enum GateStage::Part;
+  constexpr int kPlain = GateStage::kPlain;
+  gate.with_parts<kSource, kSource | kRelu, kPlain, kPlain | kOutput>([&](auto parts) {
+    pass.run(context, [grad = task.grad, gate, parts](auto strip, Share share) PYKERNELS_LAMBDA {
+      gate.store(parts, strip, share, [&](auto spot) PYKERNELS_LAMBDA { return spot.load(grad); });
+    });
   });
   gate.finish();
 }
@@ -63,15 +74,19 @@ void run(const GateTask& task, Context& context) {
 void run(const NormGradTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.gradient.grad, task.gradient.z, task.out});
   const bool streams = outgrows_caches(task.extent, context);
-  pass.run(context, [task, streams](auto strip, Share) PYKERNELS_LAMBDA {
-    const Slopes slopes(strip, task.gradient.slopes);
-    const Affine affine(strip, task.relu_affine);
-    strip.each([&](auto spot) PYKERNELS_LAMBDA {
-      const Vec grad = spot.load(task.gradient.grad);
-      if (!task.gradient.z) return spot.store(task.out, slopes(grad), streams);
-      const Vec z = spot.load(task.gradient.z);
-      spot.store(task.out, slopes(task.relu_affine ? through_relu(grad, affine(z)) : grad, z),
-                 streams);
+  enum { kScaled, kThroughNorm, kThroughRelu };
+  const int steps = task.relu_affine ? kThroughRelu : task.gradient.z ? kThroughNorm : kScaled;
+  with_constant<kThroughNorm, kThroughRelu>(steps, [&](auto steps) {
+    pass.run(context, [=](auto strip, Share) PYKERNELS_LAMBDA {
+      const Slopes slopes(strip, task.gradient.slopes);
+      const Affine affine(strip, steps == kThroughRelu ? task.relu_affine : Table{});
+      strip.each([&](auto spot) PYKERNELS_LAMBDA {
+        Vec grad = spot.load(task.gradient.grad);
+        if (steps == kScaled) return spot.store(task.out, slopes(grad), streams);
+        const Vec z = spot.load(task.gradient.z);
+        if (steps == kThroughRelu) grad = through_relu(grad, affine(z));
+        spot.store(task.out, slopes(grad, z), streams);
+      });
     });
   });
 }

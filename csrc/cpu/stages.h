@@ -50,6 +50,11 @@ class Sums {
     return data_ + split * split_pitch_ + which * pitch_;
   }
 
+  // Calls body(channels) for parts of the channels, on several threads if there are many sums.
+  template <class Body>
+  void for_each_part(Body body) const;
+
+  Context* context_;
   int64_t splits_, channels_, pitch_, split_pitch_;
   double* data_;
 };
@@ -66,7 +71,7 @@ class MomentSums : Sums {
   PYKERNELS_INLINE void add(const Strip& strip, Share share, Vec first, Value value) const {
     float* pivots = reinterpret_cast<float*>(row(share.split, kPivots));
     if (share.opens) strip.keep(pivots, first);
-    if (strip.channel == 0) *row(share.split, kCount) += strip.count;
+    if (const int pixels = strip.new_pixels()) *row(share.split, kCount) += pixels;
     const Vec pivot = strip.coefficient(pivots);
     // A few values at a time are summed in fp32 around the first of them, and then moved over.
     const Wide wide_pivot = to_wide(pivot);
@@ -75,7 +80,7 @@ class MomentSums : Sums {
       Vec center{}, near_sum{}, near_squares{};
       each([&](auto spot) PYKERNELS_LAMBDA { center = spot.fill(value(spot), pivot); },
            [&](auto spot) PYKERNELS_LAMBDA {
-             const Vec distance = value(spot) - center;
+             const Vec distance = spot.fill(value(spot), pivot) - center;
              near_sum += distance;
              near_squares += distance * distance;
            });
@@ -110,13 +115,12 @@ class GateStage : Sums {
            bool(out_) * kOut;
   }
 
-  // Calls body(parts), with a constant for the gates inside a block.
-  template <class Body>
+  static constexpr int kPlain = kSource | kRelu | kOut;
+
+  // Calls body(parts), with a constant for the usual ones: by default, the gates inside a block.
+  template <int kFirst = kPlain, int kSecond = kPlain | kAccumulate, int... kOthers, class Body>
   PYKERNELS_INLINE void with_parts(Body body) const {
-    constexpr int kPlain = kSource | kRelu | kOut, kDense = kPlain | kAccumulate;
-    if (parts() == kPlain) return body(std::integral_constant<int, kPlain>{});
-    if (parts() == kDense) return body(std::integral_constant<int, kDense>{});
-    body(parts());
+    with_constant<kFirst, kSecond, kOthers...>(parts(), body);
   }
 
   // value(spot) gives the incoming gradient.
@@ -124,20 +128,20 @@ class GateStage : Sums {
   PYKERNELS_INLINE void store(Parts parts, const Strip& strip, Share share, Value value) const {
     const Tensor addend = gate_.addend, source = gate_.source.x, output = gate_.output, out = out_;
     const Affine affine(strip, gate_.source.affine);
-    Vec sum{}, products{};
+    Vec sum{}, products{}, earlier{};  // products take turns, or each would wait for the last
     strip.each([&](auto spot) PYKERNELS_LAMBDA {
       Vec g = value(spot);
       if (parts & kAddend) g += spot.load(addend);
       const Vec x = parts & kSource ? spot.load(source) : Vec{};
       if (parts & kRelu) g = through_relu(g, parts & kOutput ? spot.load(output) : affine(x));
       sum += g;
-      products += g * (x - affine.center);
+      products = std::exchange(earlier, products + g * (x - affine.center));
       if (parts & kAccumulate) g = g * affine.scale + spot.load(out);
       if (parts & kOut) spot.store(out, g);
     });
     if (!gate_.affine_grad) return;
     strip.add_to(row(share.split, kSum), to_wide(sum));
-    strip.add_to(row(share.split, kProducts), to_wide(products));
+    strip.add_to(row(share.split, kProducts), to_wide(products + earlier));
   }
 
   void finish() const;

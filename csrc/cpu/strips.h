@@ -4,7 +4,9 @@
 //   each(body)         body(spot) for every vector; a spot loads from and stores to any tensor
 //   each_batch(body)   body(count, each) for a few vectors at a time; each(on_first, on_rest)
 //   first(tensor)      each lane's channel at the strip's first position
-//   add_to(row, sums)  adds the lanes into their channels of a row padded to whole vectors
+//   new_pixels()       how many pixels it has, if it is the first strip of their channels
+//   keep(row, v)       stores the lanes at their channels of a row padded to whole vectors
+//   add_to(row, sums)  adds the lanes into their channels of such a row
 #pragma once
 
 #include "cpu/parallel.h"
@@ -15,36 +17,32 @@ namespace pykernels::cpu {
 // More pixels would share coefficients further, but crowd into the same cache sets.
 constexpr int kStripPixels = 16;
 constexpr int kStripPositions = 1024;
-constexpr int64_t kPrefetchBytes = 2048;
 
 template <class T, class Lanes, bool kPlanar, bool kPrefetches>
 struct Spot {
   int64_t row, offset;  // the element is at row * stride + offset
   Lanes lanes;
-  int index;  // within the strip
-  int64_t ahead_row = 0, ahead_offset = 0;
+  int index = 0;                            // within the strip
+  int64_t ahead_row = 0, ahead_offset = 0;  // what is prefetched
 
+  PYKERNELS_INLINE T* place(Tensor tensor) const {
+    return static_cast<T*>(tensor.data) + row * tensor.stride + offset;
+  }
   PYKERNELS_INLINE T* address(Tensor tensor) const {
-    T* data = static_cast<T*>(tensor.data);
-    if (kPrefetches) __builtin_prefetch(data + ahead_row * tensor.stride + ahead_offset);
-    return data + row * tensor.stride + offset;
+    if (kPrefetches)
+      __builtin_prefetch(static_cast<T*>(tensor.data) + ahead_row * tensor.stride + ahead_offset);
+    return place(tensor);
   }
   PYKERNELS_INLINE Vec load(Tensor tensor) const { return cpu::load(address(tensor), lanes); }
   PYKERNELS_INLINE void store(Tensor tensor, Vec v) const { cpu::store(address(tensor), v, lanes); }
 
   PYKERNELS_INLINE void store(Tensor tensor, Vec v, bool streams) const {
-    if (!streams) return store(tensor, v);
-    stream(static_cast<T*>(tensor.data) + row * tensor.stride + offset, v, lanes);
-  }
-
-  // The same channels of another pixel, which prefetches those of a later one.
-  PYKERNELS_INLINE Spot at(int64_t pixel, int64_t distance) const {
-    return {pixel, offset, lanes, index, pixel + distance, offset};
+    kCanStream<T, Lanes>&& streams ? stream(place(tensor), v, lanes) : store(tensor, v);
   }
 
   // v, with `filler` in the lanes that would otherwise be summed into a real channel.
   PYKERNELS_INLINE Vec fill(Vec v, Vec filler) const {
-    if constexpr (kPlanar && !std::is_same_v<Lanes, Full>) return first_lanes(lanes) ? v : filler;
+    if constexpr (kPlanar && !std::is_same_v<Lanes, Full>) return blend_from(lanes, v, filler);
     return v;
   }
 };
@@ -56,37 +54,6 @@ struct ChannelLanes {
 
   PYKERNELS_INLINE ChannelLanes(int64_t channel, Lanes lanes) : channel(channel), lanes(lanes) {}
   PYKERNELS_INLINE Vec coefficient(const float* row) const { return load(row + channel, lanes); }
-};
-
-// Channels-last: a vector of channels at a few pixels.
-template <class T, class Lanes, bool kPrefetches>
-struct ChannelStrip : ChannelLanes<Lanes> {
-  using ChannelLanes<Lanes>::channel, ChannelLanes<Lanes>::lanes;
-  const int64_t* pixels;
-  int count;
-  int64_t ahead;  // a later pixel
-
-  // Hardware cannot follow strips across pixels, so they prefetch later pixels in address order.
-  PYKERNELS_INLINE Spot<T, Lanes, false, kPrefetches> spot(int i) const {
-    return {pixels[i], channel, lanes, i, ahead, channel * kStripPixels + i * kLanes};
-  }
-  PYKERNELS_INLINE Vec first(Tensor tensor) const { return spot(0).load(tensor); }
-
-  template <class Body>
-  PYKERNELS_INLINE void each(Body body) const {
-#pragma GCC unroll 1
-    for (int i = 0; i < count; ++i) body(spot(i));
-  }
-
-  template <class Body>
-  PYKERNELS_INLINE void each_batch(Body body) const {
-    body(count, [&](auto on_first, auto on_rest) PYKERNELS_LAMBDA {
-      on_first(spot(0));
-#pragma GCC unroll 1
-      for (int i = 1; i < count; ++i) on_rest(spot(i));
-    });
-  }
-
   PYKERNELS_INLINE void keep(float* row, Vec v) const { store(row + channel, v); }
 
   PYKERNELS_INLINE void add_to(double* row, Wide sums) const {
@@ -96,203 +63,186 @@ struct ChannelStrip : ChannelLanes<Lanes> {
   }
 };
 
-// Dense channels-last with a few channels: as many consecutive pixels in each vector as fit.
-template <class T>
-struct PackedStrip {
-  static constexpr int64_t channel = 0;
-  int64_t pixel;
-  int count, channels, group;  // pixels in all, and in one vector
-  Ints lane_channels;
+// Calls each_batch's body for the spots from `begin` to `end` of a strip.
+template <class Strip, class Body>
+PYKERNELS_INLINE void one_batch(const Strip& strip, int begin, int end, Body body) {
+  body(end - begin, [&](auto on_first, auto on_rest) PYKERNELS_LAMBDA {
+    on_first(strip.spot(begin));
+#pragma GCC unroll 1
+    for (int64_t i = begin + 1; i < end; ++i) on_rest(strip.spot(i));
+  });
+}
 
-  PYKERNELS_INLINE Vec spread(Vec v) const { return permute(v, lane_channels); }
-  PYKERNELS_INLINE Vec coefficient(const float* row) const { return spread(load(row, channels)); }
+// Channels-last: a vector of channels at a few listed pixels, which a Lookahead has prefetched.
+template <class T, class Lanes>
+struct ChannelStrip : ChannelLanes<Lanes> {
+  using ChannelLanes<Lanes>::channel, ChannelLanes<Lanes>::lanes;
+  const int64_t* pixels;
+  int count;
 
-  PYKERNELS_INLINE Spot<T, Partial, false, true> spot(int i) const {
-    return {pixel + i, 0, group * channels, i, pixel + i, kPrefetchBytes / int64_t{sizeof(T)}};
+  PYKERNELS_INLINE Spot<T, Lanes, false, false> spot(int i) const {
+    return {pixels[i], channel, lanes, i};
   }
-  PYKERNELS_INLINE Vec first(Tensor tensor) const { return spread(spot(0).load(tensor)); }
+  PYKERNELS_INLINE int new_pixels() const { return channel == 0 ? count : 0; }
 
   template <class Body>
   PYKERNELS_INLINE void each(Body body) const {
-    for (int i = 0; i < count; i += group) body(spot(i));
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i) body(spot(i));
   }
 
   template <class Body>
   PYKERNELS_INLINE void each_batch(Body body) const {
-    for (int first = 0; first < count; first += kStripPixels * group) {
-      const int end = std::min(first + kStripPixels * group, count);
-      body((end - first) / group, [&](auto on_first, auto on_rest) PYKERNELS_LAMBDA {
-        on_first(spot(first));
-        for (int i = first + group; i < end; i += group) on_rest(spot(i));
-      });
-    }
-  }
-
-  PYKERNELS_INLINE void keep(float* row, Vec v) const { store(row, v); }
-
-  PYKERNELS_INLINE void add_to(double* row, Wide sums) const {
-    double lanes[kLanes];
-    std::memcpy(lanes, &sums, sizeof(lanes));
-    for (int i = 0; i < group * channels; ++i) row[lane_channels[i]] += lanes[i];
+    one_batch(*this, 0, count, body);
   }
 };
 
-// Planar: consecutive positions of one channel of one image.
+// `channels` starts at a multiple of kLanes wherever strips are summed.
+template <class T, class Body>
+PYKERNELS_INLINE void for_each_strip(const int64_t* pixels, int count, Range channels, Body body) {
+  for_each_vector(channels.size(), [&](int64_t offset, auto lanes) PYKERNELS_LAMBDA {
+    body(ChannelStrip<T, decltype(lanes)>{{channels.begin + offset, lanes}, pixels, count});
+  });
+}
+
+// Consecutive pixels as `count` rows of `fold` each. In a dense tensor, a row of several can be
+// whole, aligned vectors whatever the number of channels.
+struct PixelRows {
+  int64_t first;
+  int fold, count;
+
+  // Hardware follows neither a strip nor many rows. Memory is fastest in address order, but that
+  // needs dense tensors, and the next rows must fit in cache.
+  enum Prefetch { kNextRowsInOrder, kStripBelow, kAlongRows } prefetch;
+};
+
+// Channels-last: the vector at `offset` in each row of a run. Its lanes may wrap round, from the
+// last channels of one pixel to the first of the next.
+template <class T, class Lanes>
+struct RunStrip {
+  static constexpr int32_t kNoChannels[2 * kLanes] = {};
+
+  PixelRows run;
+  int64_t offset, channel;
+  Lanes lanes;
+  int64_t channels = INT64_MAX;
+  const int32_t* wrapped_channels = kNoChannels;  // kLanes zeros, and then i % channels
+
+  PYKERNELS_INLINE bool wraps() const {
+    return std::is_same_v<Lanes, Full> && channel + kLanes > channels;
+  }
+  PYKERNELS_INLINE ChannelLanes<Lanes> unwrapped() const { return {channel, lanes}; }
+
+  PYKERNELS_INLINE Vec coefficient(const float* row) const {
+    if (!wraps()) return unwrapped().coefficient(row);
+    const int left = channels - channel;
+    const Vec start = load(row, Partial(std::min<int64_t>(channels, kLanes)));
+    return blend_from(left, load(row + channel, left),
+                      permute(start, load_raw<Ints>(wrapped_channels + kLanes - left)));
+  }
+
+  PYKERNELS_INLINE Spot<T, Lanes, false, true> spot(int64_t i) const {
+    // If each step touches new lines, the fastest loop is a third slower from memory than this one,
+    // which multiplies out its addresses and so spaces its prefetches.
+    if (sizeof(T) * kLanes == kLine) i = opaque(i);
+    const bool in_order = run.prefetch == run.kNextRowsInOrder,
+               along = run.prefetch == run.kAlongRows;
+    const int64_t row = run.first + !along * run.count * run.fold, row_step = !in_order * run.fold;
+    const int64_t start =
+        offset * (1 + in_order * (run.count - 1)) + along * (8 * kLine / sizeof(T));
+    return {run.first + i * run.fold,       offset, lanes, int(i), row + i * row_step,
+            start + i * (in_order * kLanes)};
+  }
+  PYKERNELS_INLINE Vec first(Tensor tensor) const { return spot(0).load(tensor); }
+  PYKERNELS_INLINE int new_pixels() const { return offset == 0 ? run.count * run.fold : 0; }
+
+  template <class Body>
+  PYKERNELS_INLINE void each(Body body) const {
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < run.count; ++i) body(spot(i));
+  }
+
+  template <class Body>
+  PYKERNELS_INLINE void each_batch(Body body) const {
+    for (int first = 0; first < run.count; first += kStripPixels)
+      one_batch(*this, first, std::min(first + kStripPixels, run.count), body);
+  }
+
+  // Not for a strip that wraps.
+  PYKERNELS_INLINE void keep(float* row, Vec v) const { unwrapped().keep(row, v); }
+
+  PYKERNELS_INLINE void add_to(double* row, Wide sums) const {
+    if (!wraps()) return unwrapped().add_to(row, sums);
+    double each[kLanes];
+    std::memcpy(each, &sums, sizeof(each));
+    const int left = channels - channel;
+    for (int i = 0; i < kLanes; ++i)
+      row[i < left ? channel + i : wrapped_channels[kLanes + i - left]] += each[i];
+  }
+};
+
+// Planar: consecutive positions of one channel, in each of a few images.
 template <class T>
 struct PlaneStrip {
   int64_t image, channel, offset;
-  int count;
+  int images, length;
 
   PYKERNELS_INLINE Vec coefficient(const float* row) const { return broadcast(row[channel]); }
 
   template <class Lanes>
-  PYKERNELS_INLINE Spot<T, Lanes, true, true> spot(int i, Lanes lanes) const {
-    return {image, offset + i, lanes, i, image, offset + i + kPrefetchBytes / int64_t{sizeof(T)}};
+  PYKERNELS_INLINE Spot<T, Lanes, true, true> spot(int64_t n, int64_t i, Lanes lanes) const {
+    return {image + n, offset + i, lanes,
+            0,         image + n,  offset + i + 32 * kLine / int64_t{sizeof(T)}};
   }
-  PYKERNELS_INLINE Vec first(Tensor tensor) const { return broadcast(spot(0, 1).load(tensor)[0]); }
+  PYKERNELS_INLINE Vec first(Tensor tensor) const {
+    return broadcast(spot(0, 0, 1).load(tensor)[0]);
+  }
+  PYKERNELS_INLINE int new_pixels() const { return channel == 0 ? images * length : 0; }
 
   template <class Body>
   PYKERNELS_INLINE void each(Body body) const {
-    const int whole = count / kLanes * kLanes;
-    for (int i = 0; i < whole; i += kLanes) body(spot(i, Full{}));
-    if (whole < count) body(spot(whole, count - whole));
+    const int whole = length / kLanes * kLanes;
+    for (int64_t n = 0; n < images; ++n) {
+#pragma GCC unroll 1
+      for (int64_t i = 0; i < whole; i += kLanes) body(spot(n, i, Full{}));
+      if (whole < length) body(spot(n, whole, length - whole));
+    }
   }
 
+  // Batches go along a plane or across the images, whichever is longer.
   template <class Body>
   PYKERNELS_INLINE void each_batch(Body body) const {
-    const int whole = count / kLanes * kLanes;
-    for (int first = 0; first < whole; first += kStripPixels * kLanes) {
-      const int end = std::min(first + kStripPixels * kLanes, whole);
-      body((end - first) / kLanes, [&](auto on_first, auto on_rest) PYKERNELS_LAMBDA {
-        on_first(spot(first, Full{}));
-        for (int i = first + kLanes; i < end; i += kLanes) on_rest(spot(i, Full{}));
+    const auto batch = [&](int n, int i, bool along, int count, auto lanes) PYKERNELS_LAMBDA {
+      body(count, [&](auto on_first, auto on_rest) PYKERNELS_LAMBDA {
+        on_first(spot(n, i, lanes));
+#pragma GCC unroll 1
+        for (int64_t k = 1; k < count; ++k)
+          on_rest(spot(n + k * !along, i + k * along * kLanes, lanes));
       });
+    };
+    const int vectors = length / kLanes;
+    const bool along = vectors > images;
+    for (int line = 0; line < (along ? images : vectors); ++line) {
+      const int size = along ? vectors : images;
+      for (int first = 0; first < size; first += kStripPixels) {
+        batch(along ? line : first, (along ? first : line) * kLanes, along,
+              std::min(size - first, kStripPixels), Full{});
+      }
     }
-    if (whole == count) return;
-    body(1, [&](auto on_first, auto) PYKERNELS_LAMBDA { on_first(spot(whole, count - whole)); });
+    if (length % kLanes) batch(0, vectors * kLanes, false, images, Partial(length % kLanes));
   }
 
-  PYKERNELS_INLINE void keep(float* row, Vec v) const { store(row + channel, v, 1); }
+  PYKERNELS_INLINE void keep(float* row, Vec v) const { row[channel] = v[0]; }
 
   PYKERNELS_INLINE void add_to(double* row, Wide sums) const {
-    const Doubles both = sums.low + sums.high;
-    double total = 0;
-    for (int i = 0; i < kLanes / 2; ++i) total += both[i];
-    row[channel] += total;
+    row[channel] += sum_of(sums.low + sums.high);
   }
 };
-
-// How many pixels ahead to prefetch.
-template <class T>
-int64_t pixels_ahead(int64_t channels) {
-  return round_up(ceil_div(kPrefetchBytes, channels * sizeof(T)), kStripPixels);
-}
-
-// `channels` starts at a multiple of kLanes wherever strips are summed.
-// Inside a convolution, where a Lookahead has done so already, strips do not prefetch.
-template <class T, bool kPrefetches = false, class Body>
-PYKERNELS_INLINE void for_each_strip(const int64_t* pixels, int count, Range channels, Body body,
-                                     int64_t distance = 0) {
-  const int64_t ahead = pixels[0] + distance;
-  for_each_vector(channels.size(), [&](int64_t offset, auto lanes) PYKERNELS_LAMBDA {
-    body(ChannelStrip<T, decltype(lanes), kPrefetches>{
-        {channels.begin + offset, lanes}, pixels, count, ahead});
-  });
-}
 
 // The part of a reduction that a strip belongs to.
 struct Share {
   int64_t split;
   bool opens;  // no earlier strip of the split covered these channels
-};
-
-// A pass over whole tensors. Jobs are (split of the pixels) x (block of the channels).
-class Pass {
- public:
-  // `tensors` are those that the body touches.
-  Pass(const Extent& extent, const Context& context, std::initializer_list<Tensor> tensors)
-      : extent_(extent) {
-    is_packed_ = !extent.planar && extent.channels <= kLanes / 2;
-    for (const Tensor tensor : tensors) is_packed_ &= !tensor || tensor.stride == extent.channels;
-    const int64_t jobs = streaming_jobs(context, extent.pixels() * extent.channels);
-    splits = std::clamp<int64_t>(extent.planar ? extent.batch : extent.pixels() / 32, 1, jobs);
-    channel_block_ = round_up(ceil_div(extent.channels, jobs / splits), kLanes);
-    if (extent.channels <= channel_block_ || splits == jobs) {
-      splits = std::min(jobs, extent.pixels());
-      channel_block_ = extent.channels;
-    }
-  }
-
-  // Calls body(strip, share) for strips that cover every element once.
-  template <class Body>
-  void run(Context& context, Body body) const {
-    const int64_t blocks = ceil_div(extent_.channels, channel_block_);
-    with_type(extent_.dtype, [&]<class T>(T) {
-      run_jobs(context, splits * blocks, [&](int64_t job, int) {
-        const Range pixels = Range{0, extent_.pixels()}.part(job / blocks, splits);
-        const Range channels = Range{0, extent_.channels}.block(job % blocks, channel_block_);
-        if (extent_.planar) {
-          walk_planes<T>(pixels, channels, job / blocks, body);
-        } else if (is_packed_) {
-          walk_packed<T>(pixels, job / blocks, body);
-        } else {
-          walk_pixels<T>(pixels, channels, job / blocks, body);
-        }
-        finish_streams();
-      });
-    });
-  }
-
-  int64_t splits;
-
- private:
-  template <class T, class Body>
-  void walk_pixels(Range pixels, Range channels, int64_t split, Body body) const {
-    const int64_t ahead = pixels_ahead<T>(channels.size());
-    for (int64_t first = pixels.begin; first < pixels.end; first += kStripPixels) {
-      int64_t group[kStripPixels];
-      for (int i = 0; i < kStripPixels; ++i) group[i] = first + i;
-      const int count = std::min<int64_t>(kStripPixels, pixels.end - first);
-      for_each_strip<T, true>(
-          group, count, channels,
-          [&](auto strip) PYKERNELS_LAMBDA { body(strip, Share{split, first == pixels.begin}); },
-          ahead);
-    }
-  }
-
-  template <class T, class Body>
-  void walk_packed(Range pixels, int64_t split, Body body) const {
-    const int channels = extent_.channels;
-    const Ints lane_channels = vector_of<Ints>([&](int lane) { return lane % channels; });
-    for (int64_t first = pixels.begin; first < pixels.end;) {
-      const int group = std::min<int64_t>(kLanes / channels, pixels.end - first);
-      const int count =
-          std::min<int64_t>((pixels.end - first) / group, kStripPositions / kLanes) * group;
-      body(PackedStrip<T>{first, count, channels, group, lane_channels},
-           Share{split, first == pixels.begin});
-      first += count;
-    }
-  }
-
-  template <class T, class Body>
-  void walk_planes(Range pixels, Range channels, int64_t split, Body body) const {
-    const int64_t plane = extent_.plane;
-    for (int64_t image = pixels.begin / plane; image * plane < pixels.end; ++image) {
-      const int64_t begin = std::max<int64_t>(pixels.begin - image * plane, 0);
-      const int64_t end = std::min(pixels.end - image * plane, plane);
-      for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
-        for (int64_t first = begin; first < end; first += kStripPositions) {
-          const int count = std::min<int64_t>(kStripPositions, end - first);
-          body(PlaneStrip<T>{image, channel, channel * plane + first, count},
-               Share{split, image * plane + first == pixels.begin});
-        }
-      }
-    }
-  }
-
-  Extent extent_;
-  int64_t channel_block_;
-  bool is_packed_;
 };
 
 }  // namespace pykernels::cpu

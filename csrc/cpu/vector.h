@@ -94,12 +94,19 @@ PYKERNELS_INLINE void unroll(Body body) {
   }(std::make_integer_sequence<int, kCount>{});
 }
 
-// The same pointer, but the compiler cannot tell. Left alone, it works out every address of an
-// unrolled loop in advance and keeps them on the stack.
+// Calls body(value), as a constant if it is one of these.
+template <int... kUsual, class Body>
+PYKERNELS_INLINE void with_constant(int value, Body body) {
+  if (!((value == kUsual && (body(std::integral_constant<int, kUsual>{}), true)) || ...))
+    body(value);
+}
+
+// The same pointer or index, but the compiler cannot tell. Left alone, it works out every address
+// of an unrolled loop in advance and keeps them on the stack.
 template <class T>
-PYKERNELS_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
+PYKERNELS_INLINE T opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
 }
 
 // The same value, which the compiler would otherwise load again for each of its uses.
@@ -130,6 +137,16 @@ PYKERNELS_INLINE Vec at_least(Vec floor, Vec v) {
 #endif
 }
 PYKERNELS_INLINE Vec relu(Vec v) { return at_least(Vec{}, v); }
+
+PYKERNELS_INLINE Vec square_root(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(v);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(v);
+#else
+  return vector_of<Vec>([&](int i) { return __builtin_sqrtf(v[i]); });
+#endif
+}
 
 PYKERNELS_INLINE Ints first_lanes(int count) {
   return vector_of<Ints>([](int i) { return i; }) < count;
@@ -206,8 +223,19 @@ PYKERNELS_INLINE Vec narrow(Vec v, float) { return v; }
 
 PYKERNELS_INLINE Vec widen(Halves v, BFloat16) { return (Vec)(extend(v) << 16); }
 PYKERNELS_INLINE Halves narrow(Vec v, BFloat16) {
+#if defined(__AVX512F__)
+  const __m512i bits = (__m512i)v;
+  const __m512i half =
+      _mm512_mask_blend_epi32(_mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000)),
+                              _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+  const __m512i rounded = _mm512_mask_add_epi32(_mm512_set1_epi32(0x7fc00000),
+                                                _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q), bits, half);
+  const Ints high_halves = vector_of<Ints>([](int i) { return (4 * i + 1) | (4 * i + 3) << 16; });
+  return (Halves)_mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)high_halves, rounded));
+#else
   const Words bits = (Words)v, rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   return shorten(v == v ? rounded : Words{} + 0x7fc0);
+#endif
 }
 
 PYKERNELS_INLINE Vec widen(Halves v, Float16) {
@@ -264,6 +292,14 @@ PYKERNELS_INLINE Wide to_wide(Vec v) {
 #endif
 }
 
+PYKERNELS_INLINE double sum_of(Doubles v) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_pd(v);
+#else
+  return kLanes == 4 ? v[0] + v[1] : (v[0] + v[1]) + (v[kLanes / 2 - 2] + v[kLanes / 2 - 1]);
+#endif
+}
+
 PYKERNELS_INLINE Vec from_wide(Wide v) {
   return vector_of<Vec>([&](int i) PYKERNELS_LAMBDA {
     return float((i < kLanes / 2 ? v.low : v.high)[i % (kLanes / 2)]);
@@ -294,6 +330,8 @@ PYKERNELS_INLINE V load_raw(const void* from, Lanes lanes = {}) {
     v = _mm512_maskz_loadu_ps((1 << lanes) - 1, from);
   } else if constexpr (std::is_same_v<V, Halves>) {
     v = (Halves)_mm256_maskz_loadu_epi16((1 << lanes) - 1, from);
+  } else if constexpr (std::is_same_v<V, Bytes>) {
+    v = (Bytes)_mm_maskz_loadu_epi8((1 << lanes) - 1, from);
 #elif defined(__AVX2__)
   } else if constexpr (std::is_same_v<V, Vec>) {
     v = _mm256_maskload_ps(static_cast<const float*>(from), (__m256i)first_lanes(lanes));
@@ -320,6 +358,8 @@ PYKERNELS_INLINE void store_raw(void* to, V v, Lanes lanes = {}) {
     _mm512_mask_storeu_ps(to, (1 << lanes) - 1, v);
   } else if constexpr (std::is_same_v<V, Halves>) {
     _mm256_mask_storeu_epi16(to, (1 << lanes) - 1, (__m256i)v);
+  } else if constexpr (std::is_same_v<V, Bytes>) {
+    _mm_mask_storeu_epi8(to, (1 << lanes) - 1, (__m128i)v);
 #endif
   } else {
     copy_short<sizeof(V)>(to, &v, lanes * (sizeof(V) / kLanes));
@@ -336,11 +376,24 @@ PYKERNELS_INLINE void store(T* to, Vec v, Lanes lanes = {}) {
   store_raw(to, narrow(v, T{}), lanes);
 }
 
+// Fewer than a vector has.
+PYKERNELS_INLINE void store_bytes(void* to, Vec v, int bytes) {
+  check_access(to, bytes);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, (__m512i)v);
+#else
+  copy_short<sizeof(Vec) / 2>(to, &v, bytes);
+#endif
+}
+
+template <class T, class Lanes>
+constexpr bool kCanStream = sizeof(T) * kLanes == kLine && std::is_same_v<Lanes, Full>;
+
 // Past the caches, and without first reading the line, if the vector fills one.
 template <class T, class Lanes>
 PYKERNELS_INLINE void stream(T* to, Vec v, Lanes lanes) {
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, float> && std::is_same_v<Lanes, Full>) {
+  if constexpr (kCanStream<T, Lanes>) {
     check_access(to, sizeof(Vec));
     if (reinterpret_cast<uintptr_t>(to) % kLine == 0) return _mm512_stream_ps(to, v);
   }
