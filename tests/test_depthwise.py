@@ -46,6 +46,8 @@ CASES = {  # dtype, threads, input, kernel, stride, padding
     "past-the-caches": (torch.float32, 1, (1, 130, 91, 90), (1, 1), (4, 4), (0, 0)),
     "long-filter": (torch.float16, 3, (2, 9, 12, 70), (9, 17), (1, 2), (8, 3)),
     "stride-past-filter": (torch.bfloat16, 3, (2, 20, 37, 71), (2, 3), (4, 4), (1, 0)),
+    "strided-5x5": (torch.float16, 2, (2, 21, 9, 40), (5, 5), (2, 2), (4, 1)),
+    "7x7": (torch.bfloat16, 3, (2, 40, 12, 19), (7, 7), (1, 1), (0, 6)),
     "one-pixel": (torch.float32, 2, (70, 33, 1, 1), (7, 7), (2, 2), (3, 3)),
 }
 

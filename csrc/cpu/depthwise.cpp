@@ -8,7 +8,7 @@
 #include <numeric>
 #include <span>
 
-#include "cpu/depthwise_plan.h"
+#include "cpu/depthwise_direct.h"
 #include "cpu/epilogue.h"
 #include "cpu/kernels.h"
 
@@ -86,6 +86,11 @@ int64_t filter_index(const DepthwisePlan& plan, int64_t vector) {
   return vector / plan.group * plan.group * plan.taps + vector % plan.group;
 }
 
+Range channels_of(const DepthwisePlan& plan, Range groups) {
+  const int64_t lanes = plan.group * kLanes;
+  return {groups.begin * lanes, std::min(groups.end * lanes, plan.channels)};
+}
+
 // Calls body(weights, index, lanes) for each vector, with its first channel's first tap.
 template <class Body>
 void for_each_filter(const DepthwisePlan& plan, const Weights& weights, Range channels, Body body) {
@@ -158,7 +163,7 @@ struct Depthwise {
 
   void run_job(Workspace& space, int64_t split, Range groups) const {
     const int64_t lanes = plan.group * kLanes, group_size = plan.group * plan.taps;
-    const Range channels{groups.begin * lanes, std::min(groups.end * lanes, plan.channels)};
+    const Range channels = channels_of(plan, groups);
     const Range tiles = Range{0, plan.tiles()}.part(split, plan.splits);
     const int64_t size = groups.size() * group_size;
     const int64_t blocks = ceil_div(channels.size(), plan.block * kLanes);
@@ -271,14 +276,31 @@ DepthwisePlan plan_for(const WindowShape& shape, bool backward, const Context& c
   return {shape, backward, Machine::of(context), streaming_jobs(context, products / 8)};
 }
 
+// The plan's splits have rows in place of tiles.
+void run_without_patches(const DepthwisePlan& plan, const ConvTask& task, Context& context) {
+  const int64_t vectors = ceil_div(plan.groups(), plan.parts) * plan.group;
+  const int64_t jobs = plan.splits * plan.parts;
+  const PerWorker scratch(context, jobs, [&](Arena& arena) {
+    return std::pair{arena.take<Vec>(vectors * plan.taps), arena.take<Vec>(vectors)};
+  });
+  run_jobs(context, jobs, [&](int64_t job, int worker) {
+    const auto [filter, zeros] = scratch[worker];
+    const Range rows =
+        Range{0, plan.batch * plan.down.written()}.part(job / plan.parts, plan.splits);
+    const Range channels =
+        channels_of(plan, Range{0, plan.groups()}.part(job % plan.parts, plan.parts));
+    pack_filter(plan, task.weights, channels, filter);
+    run_directly(task, rows, channels, filter, plan.group, zeros);
+  });
+}
+
 void store_weight_grad(const DepthwisePlan& plan, const Wide* totals, const Weights& grad,
                        Context& context) {
   const int64_t size = plan.groups() * plan.group * plan.taps;
   const int64_t jobs = streaming_jobs(context, plan.channels * plan.taps * (plan.splits + 4));
   run_jobs(context, jobs, [&](int64_t job, int) {
     const Range groups = Range{0, plan.groups()}.part(job, jobs);
-    const int64_t lanes = plan.group * kLanes;
-    const Range channels{groups.begin * lanes, std::min(groups.end * lanes, plan.channels)};
+    const Range channels = channels_of(plan, groups);
     for_each_filter(plan, grad, channels, [&](auto* first, int64_t index, int count) {
       for (int64_t tap = 0; tap < plan.taps; ++tap) {
         const Wide* share = totals + (groups.begin * plan.taps + tap) * plan.group + index;
@@ -295,6 +317,7 @@ void store_weight_grad(const DepthwisePlan& plan, const Wide* totals, const Weig
 
 void run(const DepthwiseTask& task, Context& context) {
   const DepthwisePlan plan = plan_for(task.shape, false, context);
+  if (can_run_directly(task, Machine::local())) return run_without_patches(plan, task, context);
   const auto finish_with = [&](const Epilogue& epilogue) {
     Depthwise{plan, {task.shape.dtype, task.input, task.relu}, task.weights, &epilogue}.run(
         context);

@@ -2,21 +2,11 @@
 // layout. A thread owns a range of pixels (see Pass).
 #include "common/channel_math.h"
 #include "cpu/kernels.h"
-#include "cpu/machine.h"
 #include "cpu/parameter.h"
 #include "cpu/pass.h"
 #include "cpu/stages.h"
 
 namespace pykernels::cpu {
-namespace {
-
-// Then storing an output past the caches saves reading it first, and costs its next reader little.
-bool outgrows_caches(const Extent& extent, const Context& context) {
-  const int64_t bytes = extent.pixels() * extent.channels * size_of(extent.dtype);
-  return bytes > 2 * context.threads * Machine::local().l2_bytes;
-}
-
-}  // namespace
 
 void run(const MomentsTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.x});
@@ -42,7 +32,7 @@ void run(const AffineGradTask& task, Context&) {
 
 void run(const ActivateTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.input.x, task.residual.x, task.out});
-  const bool streams = outgrows_caches(task.extent, context);
+  const bool streams = pass.is_large;
   const float least = task.relu ? 0.f : -__builtin_inff();
   with_constant<false>(bool(task.residual.x), [&](auto adds) {
     pass.run(context, [=](auto strip, Share) PYKERNELS_LAMBDA {
@@ -60,7 +50,8 @@ void run(const ActivateTask& task, Context& context) {
 void run(const GateTask& task, Context& context) {
   const Pass pass(task.extent, context,
                   {task.grad, task.gate.addend, task.gate.source.x, task.gate.output, task.out});
-  const GateStage gate(context, pass.splits, task.extent.channels, task.gate, task.out);
+  const GateStage gate(context, pass.splits, task.extent.channels, task.gate, task.out,
+                       pass.is_large);
   using enum GateStage::Part;
   constexpr int kPlain = GateStage::kPlain;
   gate.with_parts<kSource, kSource | kRelu, kPlain, kPlain | kOutput>([&](auto parts) {
@@ -73,7 +64,7 @@ void run(const GateTask& task, Context& context) {
 
 void run(const NormGradTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.gradient.grad, task.gradient.z, task.out});
-  const bool streams = outgrows_caches(task.extent, context);
+  const bool streams = pass.is_large;
   enum { kScaled, kThroughNorm, kThroughRelu };
   const int steps = task.relu_affine ? kThroughRelu : task.gradient.z ? kThroughNorm : kScaled;
   with_constant<kThroughNorm, kThroughRelu>(steps, [&](auto steps) {

@@ -6,6 +6,9 @@
 
 namespace pykernels::cpu {
 
+// Then storing an output past the caches saves reading it first, and costs its next reader little.
+bool outgrows_caches(int64_t elements, DType dtype, const Context& context);
+
 class Pass {
  public:
   // `tensors` are those that the body touches.
@@ -20,6 +23,7 @@ class Pass {
   }
 
   int64_t splits;
+  bool is_large;  // see outgrows_caches()
 
  private:
   // Channels-last, a block is a strip's pixels, `fold` to a row. Planar, it is a strip's images, or
@@ -41,7 +45,8 @@ class Pass {
   static void walk_pixels(const Pass& pass, const Block& block, const void* given) {
     const Body body = *static_cast<const Body*>(given);
     const auto [pixels, channels, fold, share] = block;
-    const PixelRows run{pixels.begin, fold, int(pixels.size()) / fold, pass.prefetch_};
+    const PixelRows run{pixels.begin, fold, int(pixels.size()) / fold, pass.prefetch_,
+                        pass.is_large};
     const int64_t width = channels.size() * fold, whole = width / kLanes * kLanes;
     const int64_t all = pass.extent_.channels, advance = kLanes % all ? kLanes % all : all;
     int64_t channel = channels.begin;

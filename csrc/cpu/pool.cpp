@@ -1,6 +1,7 @@
 // Max and average pools over normalised activations, channels-last. A thread owns whole rows of
 // the tensor that it writes, so no two threads write one element.
 #include "cpu/kernels.h"
+#include "cpu/pass.h"
 #include "cpu/stages.h"
 
 namespace pykernels::cpu {
@@ -142,7 +143,7 @@ void gate_tile(const PoolGradTask& task, const GateStage gate, Parts parts, cons
   const int count = tile.columns.size();
   const bool is_dense = tile.channels.size() == task.out.stride;
   const PixelRows run{tile.row * task.shape.width.input + tile.columns.begin, 1, count,
-                      is_dense ? PixelRows::kNextRowsInOrder : PixelRows::kStripBelow};
+                      is_dense ? PixelRows::kNextRowsInOrder : PixelRows::kStripBelow, true};
   const int64_t pitch = tile.pitch();
   for_each_vector(tile.channels.size(), [&](int64_t offset, auto lanes) PYKERNELS_LAMBDA {
     const int64_t channel = tile.channels.begin + offset;
@@ -178,7 +179,9 @@ void run(const PoolGradTask& task, Context& context) {
   const int64_t vectors = std::min<int64_t>(ceil_div(channels, kLanes), kTileWidth);
   const int64_t tiles =
       ceil_div(width, std::min<int64_t>(kTileVectors / vectors, 4 * kStripPixels));
-  const GateStage gate(context, jobs, channels, task.gate, task.out);
+  const GateStage gate(
+      context, jobs, channels, task.gate, task.out,
+      outgrows_caches(task.shape.in_pixels() * channels, task.shape.dtype, context));
   with_type(task.shape.dtype, [&]<class T>(T) {
     run_jobs(context, jobs, [&](int64_t job, int) {
       Vec values[kTileVectors];
@@ -193,6 +196,7 @@ void run(const PoolGradTask& task, Context& context) {
           });
         });
       }
+      finish_streams();
     });
   });
   gate.finish();

@@ -77,7 +77,6 @@ PYKERNELS_INLINE Vec add_int32(Vec a, Vec b) { return (Vec)((Words)a + (Words)b)
 Vec join_low_halves(Vec first, Vec second);        // of their lanes: all of one, then the other's
 Vec interleave_low_halves(Vec first, Vec second);  // one of each in every lane
 
-Vec square_root(Vec v);
 Vec larger_size(Vec a, Vec b);  // max(|a|, |b|)
 bool any_at_least(Vec v, Vec least);
 bool all_at_least(Vec v, Vec least);
@@ -133,7 +132,6 @@ PYKERNELS_INLINE Vec interleave_low_halves(Vec first, Vec second) {
   return (Vec)_mm512_permutex2var_epi16((__m512i)first, (__m512i)order, (__m512i)second);
 }
 
-PYKERNELS_INLINE Vec square_root(Vec v) { return _mm512_sqrt_ps(v); }
 PYKERNELS_INLINE Vec larger_size(Vec a, Vec b) { return _mm512_range_ps(a, b, 0b1011); }
 PYKERNELS_INLINE bool any_at_least(Vec v, Vec least) {
   return _mm512_cmp_ps_mask(v, least, _CMP_GE_OQ) != 0;

@@ -58,8 +58,11 @@ void MomentSums::finish(Table moments) const {
 }
 
 GateStage::GateStage(Context& context, int64_t splits, int64_t channels, const Gate& gate,
-                     Tensor out)
-    : Sums(context, gate.affine_grad ? splits : 0, kRows, channels), gate_(gate), out_(out) {}
+                     Tensor out, bool streams)
+    : Sums(context, gate.affine_grad ? splits : 0, kRows, channels),
+      gate_(gate),
+      out_(out),
+      streams_(streams) {}
 
 void GateStage::finish() const {
   if (!gate_.affine_grad) return;

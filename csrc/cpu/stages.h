@@ -104,7 +104,8 @@ class MomentSums : Sums {
 // See Gate in tasks.h.
 class GateStage : Sums {
  public:
-  GateStage(Context& context, int64_t splits, int64_t channels, const Gate& gate, Tensor out);
+  GateStage(Context& context, int64_t splits, int64_t channels, const Gate& gate, Tensor out,
+            bool streams = false);
 
   enum Part { kAddend = 1, kSource = 2, kOutput = 4, kRelu = 8, kAccumulate = 16, kOut = 32 };
 
@@ -137,7 +138,7 @@ class GateStage : Sums {
       sum += g;
       products = std::exchange(earlier, products + g * (x - affine.center));
       if (parts & kAccumulate) g = g * affine.scale + spot.load(out);
-      if (parts & kOut) spot.store(out, g);
+      if (parts & kOut) spot.store(out, g, streams_ && !(parts & kAccumulate));
     });
     if (!gate_.affine_grad) return;
     strip.add_to(row(share.split, kSum), to_wide(sum));
@@ -151,6 +152,7 @@ class GateStage : Sums {
 
   Gate gate_;
   Tensor out_;
+  bool streams_;
 };
 
 }  // namespace pykernels::cpu

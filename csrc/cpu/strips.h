@@ -36,6 +36,7 @@ struct Spot {
   PYKERNELS_INLINE Vec load(Tensor tensor) const { return cpu::load(address(tensor), lanes); }
   PYKERNELS_INLINE void store(Tensor tensor, Vec v) const { cpu::store(address(tensor), v, lanes); }
 
+  // A spot that does not prefetch has had its lines fetched already.
   PYKERNELS_INLINE void store(Tensor tensor, Vec v, bool streams) const {
     kCanStream<T, Lanes>&& streams ? stream(place(tensor), v, lanes) : store(tensor, v);
   }
@@ -114,6 +115,7 @@ struct PixelRows {
   // Hardware follows neither a strip nor many rows. Memory is fastest in address order, but that
   // needs dense tensors, and the next rows must fit in cache.
   enum Prefetch { kNextRowsInOrder, kStripBelow, kAlongRows } prefetch;
+  bool is_from_memory;
 };
 
 // Channels-last: the vector at `offset` in each row of a run. Its lanes may wrap round, from the
@@ -144,7 +146,7 @@ struct RunStrip {
   PYKERNELS_INLINE Spot<T, Lanes, false, true> spot(int64_t i) const {
     // If each step touches new lines, the fastest loop is a third slower from memory than this one,
     // which multiplies out its addresses and so spaces its prefetches.
-    if (sizeof(T) * kLanes == kLine) i = opaque(i);
+    if (sizeof(T) * kLanes == kLine && run.is_from_memory) i = opaque(i);
     const bool in_order = run.prefetch == run.kNextRowsInOrder,
                along = run.prefetch == run.kAlongRows;
     const int64_t row = run.first + !along * run.count * run.fold, row_step = !in_order * run.fold;

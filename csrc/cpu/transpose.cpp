@@ -3,9 +3,7 @@
 #include <bit>
 
 #include "cpu/kernels.h"
-#include "cpu/machine.h"
-#include "cpu/parallel.h"
-#include "cpu/vector.h"
+#include "cpu/pass.h"
 
 namespace pykernels::cpu {
 namespace {
@@ -182,8 +180,7 @@ void transpose_all(const TransposeTask& task, Context& context) {
   const int64_t across =
       parts_of(plane, std::max<int64_t>(elements / channels, kLeastPlaneBytes / sizeof(T)));
   const int64_t down = parts_of(channels, elements / ceil_div(plane, across));
-  const bool is_cached = batch * channels * plane * int64_t{sizeof(T)} <=
-                         2 * context.threads * Machine::local().l2_bytes;
+  const bool is_cached = !outgrows_caches(batch * channels * plane, task.extent.dtype, context);
   const Tensor planar = is_planar ? task.x : task.out, last = is_planar ? task.out : task.x;
   run_jobs(context, jobs, [&](int64_t job, int) {
     const Range tiles = Range{0, batch * across * down}.part(job, jobs);
