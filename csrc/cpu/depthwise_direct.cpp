@@ -58,7 +58,7 @@ void run_rows(const ConvTask& given, Range rows, Range channels, const Vec* filt
           });
         }
         const int64_t channel = channels.begin + offset;
-        const Affine affine(ChannelLanes(channel, lanes), task.out_affine);
+        const auto affine = Affine(ChannelLanes(channel, lanes), task.out_affine);
         unroll<kSweepPixels>([&](int i) PYKERNELS_LAMBDA {
           if (i >= count) return;
           const Spot<T, decltype(lanes), false, true> spot{opaque(pixel + i),

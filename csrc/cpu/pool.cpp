@@ -40,7 +40,7 @@ void pool_block(const PoolTask& given, int64_t image, int64_t row, int64_t colum
   const int64_t ahead = round_up(kPrefetchBytes / sizeof(T), kPixels * step);
   const Vec floor = broadcast(task.relu ? 0.f : -__builtin_inff());
   for_each_masked_vector(channels, [&](int64_t channel, auto lanes) PYKERNELS_LAMBDA {
-    const Affine affine(ChannelLanes(channel, lanes), task.input.affine);
+    const auto affine = Affine(ChannelLanes(channel, lanes), task.input.affine);
     Vec results[kPixels];
     Ints winners[kPixels];
     unroll<kPixels>([&](int i) PYKERNELS_LAMBDA {

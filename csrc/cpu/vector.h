@@ -302,7 +302,8 @@ PYKERNELS_INLINE double sum_of(Doubles v) {
 
 PYKERNELS_INLINE Vec from_wide(Wide v) {
   return vector_of<Vec>([&](int i) PYKERNELS_LAMBDA {
-    return float((i < kLanes / 2 ? v.low : v.high)[i % (kLanes / 2)]);
+    const int lane = i % (kLanes / 2);
+    return float(i == lane ? v.low[lane] : v.high[lane]);
   });
 }
 
