@@ -96,7 +96,7 @@ def test_a_bad_value_spoils_its_own_pixel_alone(backend, value):
     torch.testing.assert_close(out.double(), exact, rtol=0, atol=1e-4, equal_nan=True)
 
 
-@pytest.mark.parametrize("size", [(2, 2), (3, 5), (7, 7), (13, 14), (6, 17)], ids=str)
+@pytest.mark.parametrize("size", [(2, 2), (3, 9), (7, 7), (13, 14), (6, 17)], ids=str)
 @pytest.mark.parametrize("channels", [(136, 100), (272, 32)], ids=str)
 def test_winograd_is_right_with_short_tiles(backend, threads, channels, size):
     threads(2)
