@@ -258,10 +258,14 @@ SlidingPlan plan_sliding_weight_grad(const ConvProblem& problem, Machine machine
 std::optional<Sliding> Sliding::output(const ConvProblem& problem, Machine machine, double rival) {
   const SlidingPlan plan = remembered<plan_sliding>(problem, machine);
   // A near tie goes to the packed products, which hide more of a large tensor's fetching, unless
-  // they are too shallow for that.
+  // they are too shallow for that, or their packed windows are large and serve few columns.
   const bool is_shallow = problem.channels() < 2 * kLanes && problem.shape.width.stride == 1;
-  return plan.cost < (is_shallow ? 1.1 : 0.9) * rival ? std::optional(Sliding{problem, plan})
-                                                      : std::nullopt;
+  const int64_t taps = problem.shape.taps();
+  const bool is_slender = problem.channels() >= 3 * problem.columns() && taps > 1 &&
+                          (taps > 9 || (problem.shape.width.stride > 1 && !problem.transposed));
+  return plan.cost < (is_shallow || is_slender ? 1.1 : 0.9) * rival
+             ? std::optional(Sliding{problem, plan})
+             : std::nullopt;
 }
 
 // Without a stride, the input and the gradient can change roles, as in the direct algorithm.
