@@ -247,7 +247,9 @@ def test_pointwise_ops_match_their_formulas(backend, shape, layout, dtype):
 
 
 @dtypes
-@pytest.mark.parametrize("shape", [(2, 3, 9, 11), (3, 70, 13, 7), (2, 64, 8, 8)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 9, 11), (3, 70, 13, 7), (2, 64, 8, 8), (2, 131, 17, 11)], ids=str
+)
 def test_transposition_goes_both_ways(backend, shape, dtype):
     x = make(shape, dtype, backend.device, "planar")
     last = ops.in_layout(x, torch.channels_last)
