@@ -5,6 +5,7 @@ import pytest
 from benchmarks.sweep.draws import PARTS, draw
 from benchmarks.sweep.targets import target_of
 from pykernels.bench import cases
+from pykernels.bench.race import EAGER
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,9 @@ def test_random(
     case = case._replace(compiled=case.compiled and bool(compiled))
     figure = case.empty_figure(device)
     figure.label += f" (seed {seed}, {index})"
-    accept(cases.measure(figure, case.race(device), effort()))
+    cases.measure(figure, case.race(device), effort())
+    if EAGER in figure.failures:
+        pytest.skip(f"stock itself fails here: {figure.failures[EAGER]}")
+    accept(figure)
     require_full_size()
     assert figure.ratio() >= target_of(figure)
