@@ -31,7 +31,7 @@ LEAST_LINEAR_WORK = 1 << 23
 _LEAST_ROW_WORK = 1 << 18  # the same for inference on one row, which packs nothing
 
 
-def is_plain(x: Tensor) -> bool:
+def is_ordinary(x: Tensor) -> bool:
     return (
         (type(x) in _PLAIN_TYPES or _is_compilers(x))
         and x.layout == torch.strided
@@ -59,7 +59,7 @@ def covers_input(x: Tensor) -> bool:
 
 def why_not(x: Tensor) -> str | None:
     """The reason, if no kernel of ours takes x."""
-    if not is_plain(x):
+    if not is_ordinary(x):
         return "its input is a tensor subclass, or is not strided"
     if x.dtype not in _DTYPES:
         return f"we have no kernels for {x.dtype}"
@@ -140,7 +140,7 @@ def _output_size(window: Window, shape: Sequence[int], is_cuda: bool) -> Pair | 
 
 def _weight_shape(weight: Tensor, bias: Tensor | None, x: Form) -> tuple[int, ...]:
     """Empty unless they suit x."""
-    if not is_plain(weight):
+    if not is_ordinary(weight):
         return ()
     shape, device, dtype = weight.shape, x.device, x.dtype
     if not (len(shape) > 0 and shape[0] > 0 and weight.device == device):
@@ -190,7 +190,7 @@ def covers_pool(window: Window, x: Form, average: bool) -> bool:
 def covers_residual(residual: Tensor, x: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> bool:
     """A residual that would broadcast or promote is added by PyTorch."""
     return (
-        is_plain(residual)
+        is_ordinary(residual)
         and residual.dtype == dtype
         and residual.shape == shape
         and residual.device == x.device

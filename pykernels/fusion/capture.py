@@ -195,7 +195,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _is_simple(x: Tensor) -> bool:
-    return coverage.is_plain(x) and x.is_cpu and not (x.is_neg() or x.is_complex())
+    return coverage.is_ordinary(x) and x.is_cpu and not (x.is_neg() or x.is_complex())
 
 
 def _tensors(tree: Any) -> list[Tensor]:

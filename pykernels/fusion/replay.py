@@ -42,7 +42,7 @@ class _State:
         values = [value for table in tables for value in table.values()]
         self.tensors = [x for x in values if isinstance(x, Tensor)]
         self.lists = [x for x in values if type(x) is list]
-        self.is_suitable = all(map(coverage.is_plain, self.tensors)) and not any(
+        self.is_suitable = all(map(coverage.is_ordinary, self.tensors)) and not any(
             [x.training or has_hooks(x) for x in modules]
         )
         if not self.is_suitable:

@@ -24,7 +24,7 @@ class Tape:
         self._storages: set[int] = set()
 
     def uses(self, x: Tensor) -> bool:
-        if not coverage.is_plain(x):
+        if not coverage.is_ordinary(x):
             return True  # a stand-in, or a tensor whose memory we cannot identify
         while self._tensors:
             if (used := self._tensors.pop()) is not None:
