@@ -24,7 +24,8 @@ Pass::Pass(const Extent& extent, const Context& context, std::initializer_list<T
     : extent_(extent) {
   const int64_t channels = extent.channels, pixels = extent.pixels(), size = size_of(extent.dtype);
   const int64_t jobs = streaming_jobs(context, pixels * channels);
-  is_large = outgrows_caches(pixels * channels, extent.dtype, context);
+  const bool is_past_caches = outgrows_caches(pixels * channels, extent.dtype, context);
+  is_large = is_past_caches && tensors.size() > 1;  // one tensor alone is neither stored nor spaced
   const bool has_short_planes = extent.planar && extent.plane < kShortPlane;
 
   // Each split has sums of its own, so with few pixels the channels are divided instead. A split
@@ -51,7 +52,7 @@ Pass::Pass(const Extent& extent, const Context& context, std::initializer_list<T
 
   const int64_t row_bytes = fold_ * channels * size / parts_;
   rows_ = std::clamp<int64_t>(kBlockBytes / row_bytes, kStripPixels, 4 * kStripPixels);
-  const bool fits = rows_ * row_bytes <= Machine::local().l2_bytes / (is_large ? 8 : 16);
+  const bool fits = rows_ * row_bytes <= Machine::local().l2_bytes / (is_past_caches ? 8 : 16);
   prefetch_ = !fits      ? PixelRows::kAlongRows
               : is_dense ? PixelRows::kNextRowsInOrder
                          : PixelRows::kStripBelow;

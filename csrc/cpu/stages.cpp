@@ -4,7 +4,7 @@
 
 namespace pykernels::cpu {
 
-constexpr int64_t kSharedSums = 2048;  // splits times channels
+constexpr int64_t kSharedSums = 8192;  // splits times channels
 
 Sums::Sums(Context& context, int64_t splits, int rows, int64_t channels)
     : context_(&context),
