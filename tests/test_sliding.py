@@ -157,3 +157,10 @@ def test_the_op_refuses_wrong_groups_and_dilation(options, message):
     x, out = (make((1, 8, size, size), torch.float32, "cpu") for size in (5, 3))
     with pytest.raises(RuntimeError, match=message):
         ops.conv(Operand(x), torch.randn(8, 8, 3, 3), Window((3, 3), **options), out)
+
+
+@every_cpu
+@pytest.mark.parametrize("channels", [(3, 5), (200, 136)], ids=str)
+def test_a_pixel_that_no_window_meets_gets_no_gradient(backend, channels):
+    case = (2, *channels, 1, 1, Window((1, 1), (2, 2), (1, 1)))
+    check_conv_grad(backend, case, torch.float32, "addend")

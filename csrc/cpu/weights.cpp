@@ -57,6 +57,7 @@ void for_each_chunk(const Filter& filter, Range channels, Body body) {
 template <class T, class Square, class Single>
 PYKERNELS_INLINE void for_each_piece(const Filter filter, const FilterBlock block, Square square,
                                      Single single) {
+  if (filter.taps() == 0) return;  // a phase of a strided gradient may meet none
   T* const data = static_cast<T*>(filter.data) + block.columns.begin * filter.column_stride;
   const int64_t columns = block.columns.size(), stride = filter.column_stride;
   // Hardware is slow to follow so many short streams: one for each column, or else for each
@@ -109,6 +110,7 @@ Filter Filter::of(const Weights& weights, const Phase& height, const Phase& widt
 }
 
 void foresee(Lookahead& lookahead, const Filter& filter, FilterBlock block) {
+  if (filter.taps() == 0) return;
   // Seen as activations: the tensor's outermost dimension gives the pixels.
   const bool by_column = filter.column_stride > filter.channel_stride;
   const Range outer = by_column ? block.columns : block.channels;
