@@ -9,7 +9,7 @@ from .calls import LIBRARY, LIBRARY_NAME, Backward, Forward
 from .specs import Conv, Gate, Gradient, Norm, Operand, Window
 
 GROUPS_ON_CPU = True  # false only where the CUDA backend takes CPU tensors, in the simulator
-_LONGEST_DEPTHWISE_STRIDE = 4  # backward, the kernel multiplies the zeros in between
+_LONGEST_DEPTHWISE_STRIDE = 4  # a patch holds the pixels in between too
 _LONGEST_DILATION = 1 << 20  # the limit of csrc/ops/window.cpp
 _FEWEST_GROUP_CHANNELS = 4  # smaller groups would leave nearly all lanes empty
 
