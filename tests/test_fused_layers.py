@@ -113,7 +113,8 @@ def test_only_the_library_plan_runs_a_stock_convolution(hardware, name, training
     with OpLog() as log:
         module(images().to(hardware.device)).sum().backward()
     assert log.count("batch_norm") == 0
-    assert log.count("convolution") == (2 if name in LIBRARY else 0)
+    slides = hardware.device == "cpu" and name in ("grouped", "dilated")
+    assert log.count("convolution") == (2 if name in LIBRARY and not slides else 0)
 
 
 def test_linear_layer_runs_on_our_kernels(hardware):
@@ -196,7 +197,8 @@ def _twice(module, x):
     ],
     ids=["library-plan", "uncovered-norm", "torch.func", "double-backward"],
 )
-def test_fallbacks_keep_onednn_from_the_shape_that_corrupts_the_heap(options, run):
+def test_fallbacks_keep_onednn_from_the_shape_that_corrupts_the_heap(options, run, monkeypatch):
+    monkeypatch.setattr("pykernels.convolution.GROUPS_ON_CPU", False)  # dilation then falls back
     module = ConvBNReLU2d(13, 5, 1, stride=2, **options).to(memory_format=torch.channels_last)
     x = arranged(torch.randn(5, 13, 24, 36), "channels-last").requires_grad_()
     with OpLog() as log:
