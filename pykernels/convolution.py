@@ -8,7 +8,6 @@ from . import backends, ops, selection
 from .calls import LIBRARY, LIBRARY_NAME, Backward, Forward
 from .specs import Conv, Gate, Gradient, Norm, Operand, Window
 
-GROUPS_ON_CPU = True  # false only where the CUDA backend takes CPU tensors, in the simulator
 _LONGEST_DEPTHWISE_STRIDE = 4  # a patch holds the pixels in between too
 _LONGEST_DILATION = 1 << 20  # the limit of csrc/ops/window.cpp
 _FEWEST_GROUP_CHANNELS = 4  # smaller groups would leave nearly all lanes empty
@@ -21,7 +20,7 @@ def is_depthwise(weight: Tensor, window: Window) -> bool:
 def is_native(x: Tensor, weight: Tensor, window: Window) -> bool:
     kernel, stride, padding, dilation, groups = window
     if groups != 1 or dilation != (1, 1):
-        if not (x.is_cpu and GROUPS_ON_CPU) or max(dilation) > _LONGEST_DILATION:
+        if not x.is_cpu or max(dilation) > _LONGEST_DILATION:
             return False
         if is_depthwise(weight, window):
             return (

@@ -72,11 +72,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
+def is_native_to_cuda(x, weight, window, is_native=convolution.is_native):
+    return (window.groups, window.dilation) == (1, (1, 1)) and is_native(x, weight, window)
+
+
 def activate(request):
     name, default = request.param, backends.instruction_set()
     if name == "simulator":
         # CPU tensors go to the CUDA backend's own host code, and its kernels to the simulator.
         _C.load_backend(False, str(request.getfixturevalue("simulator_library")))
+        request.getfixturevalue("monkeypatch").setattr(convolution, "is_native", is_native_to_cuda)
     elif name == "cuda":
         assert backends.cuda_problem(0) is None
     elif name != "cpu":
@@ -85,9 +90,7 @@ def activate(request):
         backends.use_instruction_set(name)
         if name == "generic" and (library := request.config.getoption("generic_library")):
             _C.load_backend(False, library)
-    convolution.GROUPS_ON_CPU = name != "simulator"
     yield Backend(name, "cuda" if name == "cuda" else "cpu")
-    convolution.GROUPS_ON_CPU = True
     backends.use_instruction_set(default)
 
 
