@@ -158,4 +158,7 @@ class LiveReplayer(Replayer):
 
 
 def _are_small(inputs: list[Any]) -> bool:
-    return all([type(x) is Tensor and x.is_cpu and x.numel() <= _MOST_VALUES for x in inputs])
+    """A tracer would record the question."""
+    return not coverage.is_traced() and all(
+        [type(x) is Tensor and x.is_cpu and x.numel() <= _MOST_VALUES for x in inputs]
+    )
