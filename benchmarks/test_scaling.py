@@ -37,6 +37,7 @@ def test_each_image_costs_the_same(record, require_full_size, usual_setting, nam
         growth.append(costs[1] / costs[0] / FACTOR)
         for step, cost in zip(steps, costs, strict=True):
             label = f"{step.setting} {name}, {part}, batch {step.setting.batch}"
-            record(Figure(label, f"{unit} per image", {OURS: cost / step.setting.batch}))
+            values = {OURS: cost / step.setting.batch}
+            record(Figure(label, f"{unit} per image", values, part=f"Scaling, {unit}"))
     require_full_size()
     assert max(growth) <= MOST_GROWTH
