@@ -14,7 +14,10 @@ from tests.training import small
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTION = r"(?<![\w-])--[a-z][a-z-]+"
-OTHERS_OPTIONS = {"--benchmark-min-rounds", "--no-build-isolation", "--nproc-per-node"}
+OTHERS_OPTIONS = {
+    *("--benchmark-max-time", "--benchmark-min-rounds"),
+    *("--no-build-isolation", "--nproc-per-node"),
+}
 
 
 def text_of(*paths):
@@ -59,8 +62,8 @@ def test_examples_run(readers_folder, page):
 
 
 def test_commands_parse():
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True) for line in lines]
+    script = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
+    commands = [shlex.split(line, comments=True) for line in script.splitlines()]
     ours = [words[words.index("pykernels") + 1 :] for words in commands if "pykernels" in words]
     assert ours
     for arguments in ours:
