@@ -59,6 +59,21 @@ def test_environment_chooses_the_instruction_set():
     assert "instruction set: generic" in result.stdout
 
 
+@pytest.mark.parametrize(("name", "words"), [("xeon", "winograd 4x4"), ("z80", "must be xeon")])
+def test_environment_chooses_the_processor_to_plan_for(name, words):
+    program = "import pykernels as p, torch; layer = p.nn.ConvBNReLU2d(128, 128, 3);"
+    result = subprocess.run(
+        [sys.executable, "-c", program + "print(p.explain(layer, torch.ones(8, 128, 18, 18)))"],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYKERNELS_CPU": name},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert words in result.stdout
+    assert "paired" not in result.stdout
+
+
 def test_unknown_instruction_set_is_refused_with_the_choices():
     before = backends.instruction_set()
     with pytest.raises(ValueError, match=r"'mmx'.*generic"):

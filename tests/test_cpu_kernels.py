@@ -1,5 +1,6 @@
 """What only the CPU's kernels do: paired arithmetic, Winograd's tiles and other special paths."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from pykernels import backends, convolution, ops
 from pykernels.nn import ConvBNReLU2d
 from pykernels.specs import Gate, Gradient, Operand, Window
-from tests.accuracy import assert_within, rounding_bound
+from tests.accuracy import assert_within, errors, rounding_bound
 from tests.stock import check, trained
 from tests.test_primitives import (
     check_conv,
@@ -58,6 +59,7 @@ def test_products_are_paired_where_there_are_adders_to_spare(backend, window):
     if not (processor := Path("/proc/cpuinfo")).exists():
         pytest.skip("cannot tell the processor's maker")
     has_adders = backend.name == "avx512" and "AuthenticAMD" in processor.read_text()
+    has_adders &= not os.environ.get("PYKERNELS_CPU")
     (name,) = plans_of(backend, (8, 128, 128, 12, 12, window), torch.float32)
     assert ("paired" in name) == has_adders
 
@@ -72,6 +74,26 @@ def test_every_image_and_channel_is_accurate_whatever_the_scales(backend, scales
     for dims in ((0, 2, 3), (1, 2, 3)):
         errors = (out - exact).square().sum(dims) / exact.square().sum(dims)
         assert errors.max().sqrt() <= 1e-5
+
+
+@pytest.mark.parametrize("window", [Window((1, 1)), SAME], ids=["1x1", "3x3"])
+def test_rounding_errors_do_not_pile_up_over_a_batch(backend, window):
+    """The gradient of a batch norm's bias is such a sum."""
+    x, weight = make((64, 128, 16, 16), torch.float32, "cpu"), torch.randn(128, 128, *window.kernel)
+    out = convolution.forward(Operand(x), weight, window).double()
+    exact = F.conv2d(x.double(), weight.double(), None, *window[1:])
+    assert_within(out.sum((0, 2, 3)), exact.sum((0, 2, 3)), 3 * errors(out, exact)[0])
+
+
+def test_winograds_error_hardly_grows_with_the_channels(backend):
+    def error(channels):
+        x = make((16, channels, 16, 16), torch.float32, "cpu")
+        weight = torch.randn(128, channels, 3, 3)
+        assert "4x4" in plans_of(backend, (16, channels, 128, 16, 16, SAME), torch.float32)[0]
+        out = convolution.forward(Operand(x), weight, SAME)
+        return errors(out, F.conv2d(x.double(), weight.double(), padding=1))[0]
+
+    assert error(256) < 1.4 * error(64)  # one long sum would double it
 
 
 @pytest.mark.parametrize("window", [Window((1, 1)), SAME], ids=["1x1", "3x3"])

@@ -1,5 +1,6 @@
 // Prepares packed fp32 values for paired arithmetic: scales each row or column to a norm of about 1
 // and fills the unit's header.
+#include <bit>
 #include <cmath>
 
 #include "cpu/factor.h"
@@ -11,8 +12,12 @@ namespace {
 PYKERNELS_INLINE Vec write_header(float* unit, Vec squares, Vec pairs, Ints is_zero, float least) {
   const Ints is_usual = (squares > 0x1p-80f) & (squares < 0x1p80f);
   const Words half_exponent = (Words)squares >> 24;
-  const Vec one = broadcast(1), scale = is_usual ? (Vec)((190 - half_exponent) << 23) : one;
-  store(unit + kUnscale, is_usual ? (Vec)((half_exponent + 64) << 23) : is_zero ? Vec{} : one);
+  // A column's own terms round alike in every row, and a sum over a batch would pile that up. So
+  // half of the rows and columns are negated, in a pattern that has no period in a unit.
+  const Words sign = vector_of<Words>([](unsigned lane) { return std::popcount(lane) % 2u << 31; });
+  const Vec one = broadcast(1), scale = is_usual ? (Vec)((190 - half_exponent) << 23 | sign) : one;
+  const Vec unscale = (Vec)((half_exponent + 64) << 23 | sign);
+  store(unit + kUnscale, is_usual ? unscale : is_zero ? Vec{} : one);
   store(unit + kBias, -pairs * scale * scale);
   store(unit + kLeast, is_usual ? broadcast(least) : is_zero ? Vec{} : broadcast(NAN));
   return scale;

@@ -31,7 +31,7 @@ Algorithm algorithm_of(const Scheme* scheme, DType dtype, Machine machine, int64
                        int64_t columns) {
   if (dtype == DType::kBFloat16 && machine.has_bf16_dot) {
     if (!scheme) return {scheme, {Arithmetic::kDot, 512}};
-    if (depth >= 32 && true) return {scheme, {Arithmetic::kFixed}};
+    if (depth >= 32) return {scheme, {Arithmetic::kFixed}};
   }
   const int64_t fewest_columns = scheme ? 96 : 64;
   if (!machine.has_spare_adders || depth < 48 || columns < fewest_columns) return {scheme, {}};

@@ -92,8 +92,12 @@ struct OutputJob {
   Product product_of(const TileBlock& block, const Scheme::Term& term) const {
     Range slots = block.slots_with(term);
     if (slots.size() > 0) slots.begin -= slots.begin % kTileRows;
-    return {inputs_at(term.input).part(slots), layout,
-            scratch.sums[term.sum] + slots.begin * sums_pitch, sums_pitch, !term.opens_sum};
+    return {.a = inputs_at(term.input).part(slots),
+            .b = layout,
+            .c = scratch.sums[term.sum] + slots.begin * sums_pitch,
+            .c_pitch = sums_pitch,
+            .accumulate = !term.opens_sum,
+            .in_short_runs = scheme.size > 2 && work.problem.shape.dtype == DType::kFloat32};
   }
 
   void foresee_outputs(Range range, Range part) {

@@ -18,11 +18,14 @@
 namespace pykernels::cpu {
 namespace {
 
+constexpr int kShortRunTurns = 2;
+
 // What the tiles of one slice of one panel share.
 struct Panel {
   const float *a, *b;
   int64_t a_pitch, b_pitch, c_pitch;
   int turns, last_steps;
+  int run_turns;  // after which the sums are set aside
   bool accumulate;
   int64_t ahead_bytes;  // of the next panel, to prefetch in each turn
 };
@@ -88,11 +91,26 @@ struct RegisterTile {
     unroll<kVectors>([&](int j) PYKERNELS_LAMBDA { b[j] = opaque(b[j] + steps * kLanes); });
   }
 
+  PYKERNELS_INLINE void add(const Vec* others) {
+    each([&](int i, int j) PYKERNELS_LAMBDA { sums[i][j] += others[i * kVectors + j]; });
+  }
+
   template <bool kPairs>
   PYKERNELS_INLINE void accumulate(const Panel& panel, const char* ahead,
                                    Lookahead::Stream stream) {
+    constexpr bool kHasRuns = kByRows && Format{kArithmetic}.values_per_step() == 1;
+    Vec room[kRows * kVectors], *const aside = opaque(room);
+    // With pairs, the first to go aside is the bias, which is as large as the sum of a long run.
+    int run_end = panel.turns - (kPairs && panel.turns > panel.run_turns ? 0 : panel.run_turns);
+    bool has_aside = false;
     if (panel.turns == 0) stream.turn();
     for (int turn = panel.turns; turn > 0; --turn) {
+      if (kHasRuns && turn == run_end) {
+        if (std::exchange(has_aside, true)) add(aside);
+        each([&](int i, int j)
+                 PYKERNELS_LAMBDA { aside[i * kVectors + j] = std::exchange(sums[i][j], Vec{}); });
+        run_end -= panel.run_turns;
+      }
       stream.turn();
       const char* line = std::exchange(ahead, ahead + panel.ahead_bytes);
       for (; line < ahead; line = opaque(line + 2 * kLine)) {
@@ -112,6 +130,7 @@ struct RegisterTile {
       single(0);
       advance(!kByRows ? kLanes : step % kLanes ? 1 : (kTileRows - 1) * kLanes + 1, 1);
     }
+    if (has_aside) add(aside);
   }
 
   PYKERNELS_INLINE bool is_trusted(const Panel& panel, const float* header) const {
@@ -256,6 +275,7 @@ void multiply_slices(const Product& product, Lookahead& lookahead) {
                      product.c_pitch,
                      int(steps / kTurnSteps),
                      int(steps % kTurnSteps),
+                     product.in_short_runs ? kShortRunTurns : int(steps / kTurnSteps),
                      product.accumulate || slice > 0,
                      ahead_bytes};
       };

@@ -22,6 +22,9 @@ struct Product {
   // If B may have left the cache, what the next product will read first. Each panel then prefetches
   // the one after it.
   const float* next_b = nullptr;
+  // Each addition rounds the whole sum so far. Where Winograd's transform will magnify that, fp32
+  // sums of A by rows start again from zero after a few turns, which halves the error.
+  bool in_short_runs = false;
 };
 
 // A row pitch that is whole vectors and does not send a column to a few cache sets.

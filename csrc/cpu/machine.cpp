@@ -3,11 +3,17 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <string>
 
 namespace pykernels::cpu {
 namespace {
 
 Machine detect() {
+  if (const char* name = std::getenv("PYKERNELS_CPU"); name && *name) {
+    if (name == std::string("xeon")) return {.l2_bytes = 2 << 20};
+    throw std::runtime_error(std::string("PYKERNELS_CPU must be xeon or empty, not ") + name);
+  }
   Machine machine{.l2_bytes = 1 << 20};
 #ifdef _SC_LEVEL2_CACHE_SIZE
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) {

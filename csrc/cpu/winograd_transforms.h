@@ -94,11 +94,19 @@ struct Winograd<kF2x3> {
 // The points of F(4, 3), and -2.
 template <>
 struct Winograd<kF4x4> {
+  // Differences come first here too. Photos are smooth, so most of these are exact.
   static PYKERNELS_INLINE Line<7> input(const Line<7>& d) {
-    Line<6> first, mixed;
-    unroll<6>([&](int i) PYKERNELS_LAMBDA { first[i] = d[i], mixed[i] = d[i + 1] + 2.f * d[i]; });
-    const Line<6> v = Winograd<kF4x3>::input(mixed);
-    return {v[0], v[1], v[2], v[3], v[4], Winograd<kF4x3>::input(first)[5], v[5]};
+    Line<5> e;
+    Line<4> m;  // the differences of d[i + 1] + 2 d[i], of which this is F(4, 3)'s transform
+    unroll<5>([&](int i) PYKERNELS_LAMBDA { e[i] = d[i + 2] - d[i]; });
+    unroll<4>([&](int i) PYKERNELS_LAMBDA { m[i] = e[i + 1] + 2.f * e[i]; });
+    return {(m[2] - m[0]) - 1.5f * m[1],
+            (m[2] + m[1]) - 1.5f * (e[2] + 3.f * (d[3] + d[2])),
+            (m[2] - m[1]) - 1.5f * (e[2] + (d[3] - d[2])),
+            m[2] + 0.5f * m[1],
+            m[2] - 2.f * m[1],
+            (e[3] - e[1]) - 1.5f * e[2],
+            (m[3] - m[1]) - 1.5f * m[2]};
   }
 
   static PYKERNELS_INLINE Line<7> filter(const Line<4>& g) {
