@@ -1,6 +1,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+longest_step: int
+most_pool_taps: int
 compiler: str
 cuda_architectures: str
 

@@ -9,7 +9,6 @@ from .calls import LIBRARY, LIBRARY_NAME, Backward, Forward
 from .specs import Conv, Gate, Gradient, Norm, Operand, Window
 
 _LONGEST_DEPTHWISE_STRIDE = 4  # a patch holds the pixels in between too
-_LONGEST_DILATION = 1 << 20  # the limit of csrc/ops/window.cpp
 _FEWEST_GROUP_CHANNELS = 4  # smaller groups would leave nearly all lanes empty
 
 
@@ -20,7 +19,7 @@ def is_depthwise(weight: Tensor, window: Window) -> bool:
 def is_native(x: Tensor, weight: Tensor, window: Window) -> bool:
     kernel, stride, padding, dilation, groups = window
     if groups != 1 or dilation != (1, 1):
-        if not x.is_cpu or max(dilation) > _LONGEST_DILATION:
+        if not x.is_cpu or max(dilation) > ops.LONGEST_STEP:
             return False
         if is_depthwise(weight, window):
             return (

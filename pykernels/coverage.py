@@ -21,9 +21,6 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _COMPILERS_TYPES = (FakeTensor, FunctionalTensor)  # what those are once Dynamo has finished
 # Before torch 2.14, is_exporting() is true under torch.compile too.
 _READS_FLAG = torch.__version__ < "2.14"
-# The limits of csrc/ops/window.cpp.
-_LONGEST_STEP = 1 << 20
-_MOST_POOL_TAPS = 256
 # The CUDA kernels number pixels, and chunks of a staged image of few channels, in 31 bits.
 _MOST_CUDA_PIXELS = 1 << 29
 # On the CPU, a linear layer with fewer multiplications does not repay being reshaped into images.
@@ -128,8 +125,8 @@ def _output_size(window: Window, shape: Sequence[int], is_cuda: bool) -> Pair | 
         and kernel[0] > 0 < kernel[1]
         and dilation[0] > 0 < dilation[1]
         and groups > 0
-        and 0 < stride[0] <= _LONGEST_STEP >= stride[1] > 0
-        and 0 <= padding[0] <= _LONGEST_STEP >= padding[1] >= 0
+        and 0 < stride[0] <= ops.LONGEST_STEP >= stride[1] > 0
+        and 0 <= padding[0] <= ops.LONGEST_STEP >= padding[1] >= 0
     ):
         return None
     height, width = size = window.output_size(shape[2], shape[3])
@@ -180,7 +177,7 @@ def covers_pool(window: Window, x: Form, average: bool) -> bool:
     return (
         _output_size(window, x.shape, x.is_cuda) is not None
         and dilation == (1, 1)
-        and kernel[0] * kernel[1] <= _MOST_POOL_TAPS
+        and kernel[0] * kernel[1] <= ops.MOST_POOL_TAPS
         and 2 * padding[0] <= kernel[0]
         and 2 * padding[1] <= kernel[1]
         and not (average and padding != (0, 0))

@@ -54,7 +54,7 @@ class Deferred:
     def compute(self) -> Tensor:
         if self.affine is not None or self.residual is not None or self.relu:
             parts = (self.x, self.affine, self.residual, self.residual_affine, self.relu)
-            if torch.is_grad_enabled():
+            if is_differentiated(parts[:4]):
                 self.become(autograd.Activate.apply(*parts, self.only_shifts))
             else:
                 self.become(ops.activate(*parts))

@@ -18,6 +18,9 @@ MEAN, VARIANCE, MOMENTS_ROWS = range(3)
 CENTER, SCALE, SHIFT, INVERSE_STD, AFFINE_ROWS = range(5)
 PIVOT, SLOPE, OFFSET, GAIN, SLOPES_ROWS = range(5)
 
+LONGEST_STEP = _C.longest_step  # of a stride, a padding or a dilation
+MOST_POOL_TAPS = _C.most_pool_taps
+
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by number of dimensions
 
 _DTYPES = {

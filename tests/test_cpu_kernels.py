@@ -11,15 +11,8 @@ from pykernels import backends, convolution, ops
 from pykernels.nn import ConvBNReLU2d
 from pykernels.specs import Gate, Gradient, Operand, Window
 from tests.accuracy import assert_within, errors, rounding_bound
+from tests.primitives import check_conv, check_conv_grad, make, make_table, norm_gradient, plans_of
 from tests.stock import check, trained
-from tests.test_primitives import (
-    check_conv,
-    check_conv_grad,
-    make,
-    make_table,
-    norm_gradient,
-    plans_of,
-)
 
 pytestmark = pytest.mark.parametrize("backend", ["avx512", "avx2", "generic"], indirect=True)
 

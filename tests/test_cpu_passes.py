@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pykernels import ops
 from pykernels.specs import Gate, Operand, Window
 from tests import test_primitives as primitives
-from tests.test_primitives import make
+from tests.primitives import make
 
 pytestmark = pytest.mark.parametrize("backend", ["avx512", "avx2", "generic"], indirect=True)
 

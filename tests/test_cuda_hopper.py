@@ -12,9 +12,7 @@ from pykernels import ops
 from pykernels.bench import shapes
 from pykernels.specs import Gate, Gradient, Operand, Window
 from tests import test_primitives as primitives
-from tests.simulator import H100
-from tests.test_cuda_kernels import SAME_3X3, check_both_directions, launched_since
-from tests.test_primitives import (
+from tests.primitives import (
     GATES,
     case_of,
     check_conv,
@@ -23,6 +21,8 @@ from tests.test_primitives import (
     make,
     plans_of,
 )
+from tests.simulator import H100
+from tests.test_cuda_kernels import SAME_3X3, check_both_directions, launched_since
 
 pytestmark = pytest.mark.parametrize("backend", ["simulator"], indirect=True)
 

@@ -14,7 +14,8 @@ from pykernels.specs import Gate, Gradient, Operand, Window
 from tests import test_nonlinear as nonlinear
 from tests import test_primitives as primitives
 from tests.accuracy import DTYPES, to_tf32
-from tests.test_primitives import check_conv, check_conv_grad, check_moments, dtypes, make
+from tests.primitives import check_conv, check_conv_grad, check_moments, make
+from tests.stock import dtypes
 
 pytestmark = pytest.mark.parametrize("backend", ["simulator"], indirect=True)
 

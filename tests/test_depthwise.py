@@ -14,8 +14,8 @@ from pykernels.nn.patterns import Chain
 from pykernels.specs import Gate, Gradient, Operand, Window
 from tests.accuracy import DTYPES, assert_within, rounding_bound
 from tests.fused import stock_kernels
+from tests.primitives import check_gate, check_moments, make, make_table, normalized
 from tests.stock import Trio, check, trained, twin, without_grad
-from tests.test_primitives import check_gate, check_moments, make, make_table, normalized
 
 cpu_backends = pytest.mark.parametrize("backend", ["avx512", "avx2", "generic"], indirect=True)
 

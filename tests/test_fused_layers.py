@@ -198,7 +198,7 @@ def _twice(module, x):
     ids=["library-plan", "uncovered-norm", "torch.func", "double-backward"],
 )
 def test_fallbacks_keep_onednn_from_the_shape_that_corrupts_the_heap(options, run, monkeypatch):
-    monkeypatch.setattr("pykernels.convolution._LONGEST_DILATION", 1)  # dilation then falls back
+    monkeypatch.setattr("pykernels.convolution.is_native", lambda *_: "dilation" not in options)
     module = ConvBNReLU2d(13, 5, 1, stride=2, **options).to(memory_format=torch.channels_last)
     x = arranged(torch.randn(5, 13, 24, 36), "channels-last").requires_grad_()
     with OpLog() as log:

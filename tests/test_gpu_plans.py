@@ -3,7 +3,8 @@
 import pytest
 
 from tests import test_cuda_hopper, test_cuda_kernels
-from tests.test_primitives import check_conv, check_conv_grad, dtypes, plans_of
+from tests.primitives import check_conv, check_conv_grad, plans_of
+from tests.stock import dtypes
 
 CONVS = {
     **{f"mma-{name}": case for name, case in test_cuda_kernels.CONVS.items()},

@@ -10,8 +10,8 @@ from pykernels import ops, reference
 from pykernels.specs import HARDSWISH, HARDTANH, LEAKY_RELU, SILU, Nonlinearity
 from tests.accuracy import assert_within, rounding_bound
 from tests.fused import check, images, stages, unit
+from tests.primitives import make, make_table, normalized, rows
 from tests.stock import dtypes, modes, trained
-from tests.test_primitives import make, make_table, normalized, rows
 
 FUNCTIONS = [
     Nonlinearity(HARDTANH, -0.5, 2),

@@ -14,10 +14,10 @@ from tests import test_primitives as primitives
 from tests.accuracy import assert_within, rounding_bound
 from tests.draws import Draw
 from tests.fence import Fenced
+from tests.primitives import check_moments, norm_gradient, normalized, product_bound, rows
 from tests.stock import Trio, arranged, trained
 from tests.test_layouts import ARRANGEMENTS
 from tests.test_nonlinear import FUNCTIONS
-from tests.test_primitives import check_moments, norm_gradient, normalized, product_bound, rows
 
 ROUNDS = range(*map(int, os.environ.get("PYKERNELS_ROUNDS", "1").split(":")))
 THREADS = [1, 1, 2, 3, 3, 7, 64]

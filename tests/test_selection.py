@@ -20,6 +20,7 @@ from pykernels.nn import ConvBNReLU2d
 from pykernels.selection import choice, expected
 from pykernels.selection.trial import Trial
 from pykernels.specs import Gradient, Operand
+from tests.primitives import CONVS, GATES, make, make_gate, make_table
 from tests.stock import (
     OpLog,
     Trio,
@@ -34,7 +35,6 @@ from tests.stock import (
     twin,
     widening_blocks,
 )
-from tests.test_primitives import CONVS, GATES, make, make_gate, make_table
 
 pytestmark = pytest.mark.filterwarnings("error:pykernels will not use")
 on_cpu = pytest.mark.parametrize("hardware", ["cpu"], indirect=True)

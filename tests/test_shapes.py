@@ -7,7 +7,7 @@ import torch
 
 from pykernels.bench.shapes import CONVS
 from tests import test_cuda_hopper
-from tests.test_primitives import GATES, case_of, check_conv, check_conv_grad, plans_of
+from tests.primitives import GATES, case_of, check_conv, check_conv_grad, plans_of
 
 HOPPER_CONVS = test_cuda_hopper.CONVS | test_cuda_hopper.SPECIAL_CONVS
 

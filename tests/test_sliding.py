@@ -11,8 +11,8 @@ from pykernels.nn import ConvBNReLU2d
 from pykernels.specs import Gate, Gradient, Operand, Window
 from tests.accuracy import DTYPES, assert_within
 from tests.fused import stock_kernels
+from tests.primitives import GATES, check_conv, check_conv_grad, make, plans_of
 from tests.stock import check, trained, twin
-from tests.test_primitives import GATES, check_conv, check_conv_grad, make, plans_of
 
 every_cpu = pytest.mark.parametrize("backend", ["avx512", "avx2", "generic"], indirect=True)
 two_types = pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/factor.h"
+#include "cpu/lanes.h"
 
 namespace pykernels::cpu {
 namespace {

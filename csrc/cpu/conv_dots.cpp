@@ -2,6 +2,7 @@
 
 #include "cpu/conv_problem.h"
 #include "cpu/epilogue.h"
+#include "cpu/lanes.h"
 
 namespace pykernels::cpu {
 namespace {

@@ -11,6 +11,7 @@
 #include "cpu/depthwise_direct.h"
 #include "cpu/epilogue.h"
 #include "cpu/kernels.h"
+#include "cpu/lanes.h"
 
 namespace pykernels::cpu {
 namespace {

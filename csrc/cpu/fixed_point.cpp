@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cpu/factor.h"
+#include "cpu/lanes.h"
 #include "cpu/product_math.h"
 
 #if defined(__AVX512F__)

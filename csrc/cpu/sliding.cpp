@@ -8,6 +8,7 @@
 
 #include <tuple>
 
+#include "cpu/lanes.h"
 #include "cpu/product_math.h"
 
 namespace pykernels::cpu {

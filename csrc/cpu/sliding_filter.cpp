@@ -1,5 +1,6 @@
 #include "cpu/sliding_filter.h"
 
+#include "cpu/lanes.h"
 #include "cpu/product_math.h"
 
 namespace pykernels::cpu {

@@ -9,6 +9,7 @@
 //   add_to(row, sums)  adds the lanes into their channels of such a row
 #pragma once
 
+#include "cpu/lanes.h"
 #include "cpu/parallel.h"
 #include "cpu/vector.h"
 

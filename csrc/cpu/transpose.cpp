@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "cpu/kernels.h"
+#include "cpu/lanes.h"
 #include "cpu/pass.h"
 
 namespace pykernels::cpu {

@@ -1,5 +1,7 @@
 #include "cpu/weights.h"
 
+#include "cpu/lanes.h"
+
 namespace pykernels::cpu {
 namespace {
 

@@ -57,6 +57,8 @@ PYBIND11_MODULE(_C, module) {
       .value("float16", pykernels::DType::kFloat16);
   module.def("conv_plans", &pykernels::ops::conv_plans);
   bind_replay(module);
+  module.attr("longest_step") = pykernels::ops::kLongestStep;
+  module.attr("most_pool_taps") = pykernels::ops::kMostPoolTaps;
   module.attr("compiler") = __VERSION__;
   module.attr("cuda_architectures") = PYBIND11_TOSTRING(PYKERNELS_CUDA_ARCHITECTURES);
 }

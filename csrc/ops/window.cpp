@@ -6,9 +6,6 @@
 namespace pykernels::ops {
 namespace {
 
-constexpr int64_t kLongestStep = 1 << 20;  // keeps all window arithmetic far from overflow
-constexpr int64_t kMostPoolTaps = 256;     // a winner is one byte
-
 Axis make_axis(int64_t input, int64_t taps, int64_t stride, int64_t padding, int64_t dilation) {
   STD_TORCH_CHECK(taps > 0, "the kernel size must be positive");
   STD_TORCH_CHECK(stride > 0 && stride <= kLongestStep, "stride must be from 1 to ", kLongestStep);

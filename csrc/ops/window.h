@@ -7,6 +7,9 @@
 
 namespace pykernels::ops {
 
+constexpr int64_t kLongestStep = 1 << 20;  // keeps all window arithmetic far from overflow
+constexpr int64_t kMostPoolTaps = 256;     // a winner is one byte
+
 using Dilation = std::optional<std::vector<int64_t>>;  // absent if there is none
 
 // PlansTask's names. `cuda_device` is -1 for the CPU; x and weight are sizes.

@@ -56,6 +56,7 @@ class _State:
         self.holders: list[Any] = [*tables, *self.lists, *classes]
         for module in modules:
             self.holders += module._modules, module._forward_hooks, module._forward_pre_hooks
+        # Only prefetched: the kernels evict all that `holds` reads, and each miss would be serial.
         addresses = list(map(id, modules))
         for x in self.tensors:
             addresses += id(x), x._cdata, x._cdata + 128, x.untyped_storage()._cdata

@@ -64,7 +64,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_plain(module: Any, *classes: type) -> bool:
-    return type(module) in classes and not (has_hooks(module) or coverage.is_recorded())
+    return type(module) in classes and is_unobserved(module)
 
 
 def is_plain_norm(module: nn.Module | None) -> bool:
@@ -77,9 +77,13 @@ def _is_fusable(module: nn.Module) -> bool:
 
 def conv_of(module: Any) -> Conv | None:
     """What a plain convolution with zero padding computes."""
-    if is_plain(module, FoldedConv2d):
+    return _spec_of(module) if is_unobserved(module) else None
+
+
+def _spec_of(module: Any) -> Conv | None:
+    if type(module) is FoldedConv2d:
         return module.spec()
-    if is_plain(module, nn.Conv2d) and module.padding_mode == "zeros":
+    if type(module) is nn.Conv2d and module.padding_mode == "zeros":
         return _conv_with_padding(module, module.padding)
     return None
 
@@ -146,12 +150,9 @@ def conv_bn(
         norm is None or (type(norm) in _NORMS and not has_hooks(norm))
     )
     if is_plain_pair and x.x.dim() == 4:
-        spec = None
-        if type(conv) is FoldedConv2d:
-            spec = conv.spec()
-        elif type(conv) is nn.Conv2d and conv.padding_mode == "zeros":
-            spec = _conv_with_padding(conv, conv.padding)
-        elif type(conv) is nn.Conv2d and (spec := _conv_with_padding(conv, 0)):
+        spec = _spec_of(conv)
+        pads_first = spec is None and type(conv) is nn.Conv2d and conv.padding_mode != "zeros"
+        if pads_first and (spec := _conv_with_padding(conv, 0)):
             padding = conv._reversed_padding_repeated_twice
             x = Deferred(F.pad(x.tensor(), padding, conv.padding_mode))
         if spec is not None:
