@@ -78,6 +78,24 @@ def test_rounding_errors_do_not_pile_up_over_a_batch(backend, window):
     assert_within(out.sum((0, 2, 3)), exact.sum((0, 2, 3)), 3 * errors(out, exact)[0])
 
 
+@pytest.mark.parametrize(
+    "window", [Window((1, 1)), Window((3, 3), groups=2)], ids=["packed", "sliding"]
+)
+def test_a_weight_gradient_is_accurate_over_many_equal_pixels(backend, threads, window):
+    threads(1)
+    batch, size = 96, 112
+    x, grad = (torch.rand(1, 8, 1, 1) for _ in range(2))
+    weight = torch.randn(8, 8 // window.groups, *window.kernel)
+    inputs = ops.in_layout(x.expand(batch, -1, size, size))
+    grads = ops.in_layout(grad.expand(batch, -1, *window.output_size(size, size)))
+    ours = torch.empty_like(inputs), torch.empty_like(weight)
+    ops.conv_grad(Gradient(grads), Operand(inputs), weight, window, Gate(), *ours)
+    one = inputs[:1].double(), weight.shape, grads[:1].double(), *window[1:]
+    assert_within(ours[1], batch * torch.nn.grad.conv2d_weight(*one), 1e-5)
+    exact = torch.nn.grad.conv2d_input(one[0].shape, weight.double(), *one[2:])
+    assert_within(ours[0], exact.expand_as(inputs), 1e-5)
+
+
 def test_winograds_error_hardly_grows_with_the_channels(backend):
     def error(channels):
         x = make((16, channels, 16, 16), torch.float32, "cpu")
@@ -245,6 +263,17 @@ def test_fixed_point_is_accurate_whatever_the_scales(backend, scales):
         for dims in ((0, 2, 3), (1, 2, 3)):
             errors = (ours - right).square().sum(dims) / right.square().sum(dims)
             assert errors.max().sqrt() <= rounding_bound(torch.bfloat16)
+
+
+def test_fixed_point_is_accurate_on_rare_spikes_over_a_constant(backend):
+    if not is_fixed_point(backend, (32, 32, 32, 56, 56, SAME)):
+        pytest.skip("no fixed point here")
+    x, spikes = torch.randn(32, 32, 56, 56).relu(), (torch.rand(32, 32, 56, 56) < 1e-3).float()
+    x, grad = (ops.in_layout(y.bfloat16()) for y in (x, spikes - spikes.mean((0, 2, 3), True)))
+    weight, ours = torch.randn(32, 32, 3, 3), torch.empty(32, 32, 3, 3)
+    ops.conv_grad(Gradient(grad), Operand(x), weight, SAME, Gate(), None, ours)
+    exact = torch.nn.grad.conv2d_weight(x.float(), weight.shape, grad.float(), padding=1)
+    assert_within(ours, exact, rounding_bound(torch.bfloat16))
 
 
 @pytest.mark.parametrize("value", [0, torch.nan, torch.inf])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from pykernels import ops
 from pykernels.specs import Gate, Operand, Window
-from tests import test_primitives as primitives
+from tests import test_primitives
 from tests.primitives import make
 
 pytestmark = pytest.mark.parametrize("backend", ["avx512", "avx2", "generic"], indirect=True)
@@ -27,7 +27,7 @@ PASSES = {  # threads, shape, layout, dtype
 def test_every_walk_covers_each_element_once(backend, threads, name):
     count, *case = PASSES[name]
     threads(count)
-    primitives.test_pointwise_ops_match_their_formulas(backend, *case)
+    test_primitives.test_pointwise_ops_match_their_formulas(backend, *case)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from pykernels import ops
 from pykernels.bench import shapes
 from pykernels.specs import Gate, Gradient, Operand, Window
-from tests import test_primitives as primitives
+from tests import primitives
 from tests.primitives import (
     GATES,
     case_of,

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 from pykernels import ops
 from pykernels.specs import Gate, Gradient, Operand, Window
+from tests import primitives, test_primitives
 from tests import test_nonlinear as nonlinear
-from tests import test_primitives as primitives
 from tests.accuracy import DTYPES, to_tf32
 from tests.primitives import check_conv, check_conv_grad, check_moments, make
 from tests.stock import dtypes
@@ -86,16 +86,16 @@ def test_every_kernel_runs_and_is_right(backend, gpu, reverse):
     gates = itertools.cycle(["relu", "block-end", "accumulate", "relu", "open"])
     for dtype in DTYPES:
         for shape, layout in itertools.product(POINTWISE_SHAPES, ["last", "planar"]):
-            primitives.test_pointwise_ops_match_their_formulas(backend, shape, layout, dtype)
-            primitives.test_transposition_goes_both_ways(backend, shape, dtype)
+            test_primitives.test_pointwise_ops_match_their_formulas(backend, shape, layout, dtype)
+            test_primitives.test_transposition_goes_both_ways(backend, shape, dtype)
             nonlinear.test_ops_match_their_formulas(backend, shape[1], layout, dtype)
         for layout in ("last", "sliced"):
-            primitives.test_centering_stores_the_activation_and_finds_its_mean(
+            test_primitives.test_centering_stores_the_activation_and_finds_its_mean(
                 backend, layout, dtype
             )
-        primitives.test_widening_algebra_matches_its_formulas(backend, 13, 37, 0.25, dtype)
+        test_primitives.test_widening_algebra_matches_its_formulas(backend, 13, 37, 0.25, dtype)
         for pool in POOLS:
-            primitives.test_pools_match_torch(backend, *pool, next(gates), dtype)
+            test_primitives.test_pools_match_torch(backend, *pool, next(gates), dtype)
         for case in CONVS.values():
             check_both_directions(backend, case, dtype, next(gates))
     assert launched_since(gpu, before) == {name for name in gpu.kernels() if "wgmma" not in name}
@@ -189,6 +189,6 @@ def test_a_nan_reaches_exactly_the_windows_over_it(backend, gpu, channels, windo
 def test_offsets_past_32_bits_do_not_wrap(backend, gpu, monkeypatch):
     monkeypatch.setattr(primitives, "make", primitives.make_far_apart)
     check_both_directions(backend, (2, 16, 16, 3, 3, SAME_3X3), torch.bfloat16)
-    primitives.test_pointwise_ops_match_their_formulas(
+    test_primitives.test_pointwise_ops_match_their_formulas(
         backend, (2, 8, 3, 3), "last", torch.bfloat16
     )

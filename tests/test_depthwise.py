@@ -106,6 +106,24 @@ def test_a_long_weight_gradient_keeps_its_accuracy(hardware):
     check(hardware, layer, torch.randn(4, 2, 500, 500) + 1)
 
 
+@pytest.mark.parametrize(("taps", "stride", "size"), [(3, 2, 8), (2, 3, 10), (5, 4, 48)])
+def test_pixels_that_no_window_reads_stay_out_of_the_weight_gradient(taps, stride, size):
+    window = Window((taps, taps), (stride, stride), groups=20)
+    x, weight = make((2, 20, size, size), torch.float32, "cpu"), torch.randn(20, 1, taps, taps)
+    grad = make((2, 20, *window.output_size(size, size)), torch.float32, "cpu")
+    exact = torch.nn.grad.conv2d_weight(x.double(), weight.shape, grad.double(), *window[1:])
+    x[:, :, -1] = x[:, :, :, -1] = torch.nan
+    ours = torch.empty_like(weight)
+    ops.conv_grad(Gradient(grad), Operand(x), weight, window, Gate(), torch.empty_like(x), ours)
+    assert_within(ours, exact, 1e-5)
+
+
+def test_a_depthwise_filter_is_not_packed():
+    x, window = torch.ones(1, 4, 1, 1), Window((1, 1), groups=4)
+    with pytest.raises(RuntimeError, match="no packed form"):
+        ops.pack(x, x.view(4, 1, 1, 1), window)
+
+
 def test_it_folds():
     layer, x = trained(ConvBNReLU2d(9, 9, 3, groups=9)).eval(), torch.randn(2, 9, 6, 6)
     folded = pykernels.fold(layer)

@@ -7,7 +7,7 @@ import torch
 
 from pykernels.nn import BatchNorm2d, ConvBNReLU2d
 from pykernels.specs import Window
-from tests import test_primitives as primitives
+from tests import primitives, test_primitives
 from tests.accuracy import assert_as_accurate
 from tests.stock import results_of, trained, twin
 
@@ -97,6 +97,6 @@ def test_pixels_far_apart_are_found(backend, monkeypatch):
     ):
         primitives.check_conv(backend, case, torch.bfloat16)
         primitives.check_conv_grad(backend, case, torch.bfloat16, "relu")
-    primitives.test_pools_match_torch(
+    test_primitives.test_pools_match_torch(
         backend, (2, 8, 4, 4), "last", Window((2, 2), (2, 2)), False, "relu", torch.bfloat16
     )

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from pykernels import ops, reference
 from pykernels.nn import BatchNorm1d, BatchNorm2d, BatchNorm3d, ConvBNReLU2d
 from pykernels.specs import Gate, Window
-from tests import test_primitives as primitives
+from tests import primitives, test_primitives
 from tests.accuracy import assert_within, rounding_bound
 from tests.draws import Draw
 from tests.fence import Fenced
@@ -188,7 +188,7 @@ def depthwise(draw, scale):
 def widening(draw, scale):
     sizes = (4 + draw.size(300 * scale**0.5) for _ in range(2))
     momentum = draw.choice([0.25, None])
-    primitives.test_widening_algebra_matches_its_formulas(
+    test_primitives.test_widening_algebra_matches_its_formulas(
         draw.backend, *sizes, momentum, draw.dtype
     )
 

@@ -170,20 +170,24 @@ void run(const ConvGradTask& task, Context& context) {
   const Operand gradient(task.shape.dtype, compacted(task, data_plan, context));
   const auto sliding =
       task.input_grad ? Sliding::output(backward, machine, data_plan.cost) : std::nullopt;
+  const SpaceToDepth stem(task.shape);
+  const auto sliding_weights =
+      task.weight_grad ? sliding_weight_grad(task.shape, task.weight_grad, machine) : std::nullopt;
+  std::optional<std::pair<ConvProblem, ConvPlan>> packed_weights;
+  if (task.weight_grad && !sliding_weights) {
+    packed_weights.emplace(
+        weight_grad_of(stem.shape(), stem.room_for(task.weight_grad, context), machine));
+  }
+  // This changes the plans, so it comes before any memory is laid out.
+  const bool is_shared =
+      packed_weights && task.input_grad && !sliding &&
+      share_a_pass(packed_weights->first, packed_weights->second, data_plan, machine);
   const GateEpilogue epilogue(context, sliding ? sliding->plan.splits : data_plan.splits, task);
   const Convolution data{backward, data_plan, gradient, epilogue};
-  bool is_shared = false;
-  if (const auto weights = task.weight_grad
-                               ? sliding_weight_grad(task.shape, task.weight_grad, machine)
-                               : std::nullopt) {
-    weights->run(original, gradient, context);
-  } else if (task.weight_grad) {
-    const SpaceToDepth stem(task.shape);
+  if (sliding_weights) sliding_weights->run(original, gradient, context);
+  if (packed_weights) {
+    const auto& [problem, plan] = *packed_weights;
     const Operand input = stem.input(original, context);
-    auto [problem, plan] =
-        weight_grad_of(stem.shape(), stem.room_for(task.weight_grad, context), machine);
-    // This changes the plan, so it comes before any memory is laid out.
-    is_shared = task.input_grad && !sliding && share_a_pass(problem, plan, data_plan, machine);
     const WeightGrad result(context, problem, plan);
     const Correlation weights = problem.transposed
                                     ? Correlation{problem, plan, gradient, input, result}

@@ -29,7 +29,7 @@ double patch_ratio(const Grid& grid) { return grid.patch_pixels(96) / 96.0; }
 // Paired arithmetic pays for its packing only in products of some size.
 Algorithm algorithm_of(const Scheme* scheme, DType dtype, Machine machine, int64_t depth,
                        int64_t columns) {
-  if (dtype == DType::kBFloat16 && machine.has_bf16_dot) {
+  if (machine.has_dot_for(dtype)) {
     if (!scheme) return {scheme, {Arithmetic::kDot, 512}};
     if (depth >= 32) return {scheme, {Arithmetic::kFixed}};
   }
@@ -73,6 +73,7 @@ class Search {
   Search(const ConvProblem& problem, Machine machine) : problem_(problem), machine_(machine) {}
 
   ConvPlan best() const { return best_; }
+  int64_t best_blocks() const { return ceil_div(best_rows_, best_.row_block); }
 
   void direct(Algorithm algorithm) {
     const Format format = algorithm.format;
@@ -230,7 +231,7 @@ class Search {
       const int64_t jobs = blocks * plan.splits;
       plan.cost = ceil_div(jobs, threads) * tile(plan, ceil_div(rows, plan.splits)) +
                   (jobs > 1 ? kWakingCost : 0);
-      if (plan.cost < best_.cost) best_ = plan;
+      if (plan.cost < best_.cost) best_ = plan, best_rows_ = rows;
     }
   }
 
@@ -291,6 +292,7 @@ class Search {
   const int64_t channels_ = problem_.channels(), columns_ = problem_.columns();
   const int64_t l2_floats_ = machine_.l2_bytes / sizeof(float);
   ConvPlan best_{.cost = INFINITY};
+  int64_t best_rows_ = 0;
 };
 
 }  // namespace
@@ -338,12 +340,12 @@ bool share_a_pass(const ConvProblem& forward, ConvPlan& weights, ConvPlan& data,
   // The filter and its gradient have to stay in L2 beside the pixels.
   const int64_t filter_bytes = forward.channels() * forward.columns() * sizeof(float);
   if (!forward.is_pointwise() || filter_bytes > machine.l2_bytes / 3 || data.is_one_block ||
-      !owns_whole_filter(weights) || !owns_whole_filter(data) || weights.splits != data.splits) {
+      !owns_whole_filter(weights) || !owns_whole_filter(data) || weights.splits % data.splits) {
     return false;
   }
   weights.row_block = std::min(weights.row_block, 64 * weights.algorithm.format.values_per_step());
   weights.is_one_block = false;
-  data.row_block = weights.row_block;
+  data.row_block = weights.row_block, data.splits = weights.splits;
   return true;
 }
 
@@ -358,11 +360,14 @@ ConvPlan plan_weight_grad(const ConvProblem& problem, Machine machine) {
     if (scheme == &kStrided && direct.format.values_per_step() > 1) continue;
     search.winograd_weight_grad({scheme, {}});
     if (scheme == &kF4x4) continue;
-    const Algorithm algorithm =
+    Algorithm algorithm =
         algorithm_of(scheme, dtype, machine, Tiles(problem, *scheme).count(), columns);
+    algorithm.format.dithers = true;
     if (algorithm.format.arithmetic != Arithmetic::kPlain) search.winograd_weight_grad(algorithm);
   }
-  return search.best();
+  ConvPlan plan = search.best();
+  if (plan.cost < INFINITY) plan.splits = splits_for_short_sums(plan.splits, search.best_blocks());
+  return plan;
 }
 
 }  // namespace pykernels::cpu

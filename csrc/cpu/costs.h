@@ -22,6 +22,13 @@ inline int64_t even_block(int64_t total, int64_t limit, int64_t unit) {
   return std::min(round_up(ceil_div(total, blocks), unit), total);
 }
 
+// A split of a weight gradient adds its blocks up in fp32, and alike ones all round the same way.
+// So a large batch gets a multiple of the splits that the threads need.
+inline int64_t splits_for_short_sums(int64_t splits, int64_t blocks) {
+  constexpr int64_t kMostBlocks = 256, kMostSplits = 256;
+  return splits * ceil_div(std::min(ceil_div(blocks, kMostBlocks), kMostSplits), splits);
+}
+
 // Block sizes for a dimension: the largest allowed, then halves down to one unit.
 template <class Body>
 void for_each_halving(int64_t total, int64_t limit, int64_t unit, Body body) {

@@ -12,6 +12,7 @@
 #include "cpu/epilogue.h"
 #include "cpu/kernels.h"
 #include "cpu/lanes.h"
+#include "cpu/operand.h"
 
 namespace pykernels::cpu {
 namespace {
@@ -35,52 +36,27 @@ struct Pixels {
   }
 };
 
-// What a tensor is made of as it is read: an operand, or with slopes, a gradient.
-struct Source {
-  DType dtype;
-  Normalized input;
-  bool relu;
-  Tensor z = {};
-  Table slopes = {};
+void foresee_pixels(Lookahead& lookahead, const Operand& operand, const Pixels& pixels,
+                    Range channels) {
+  pixels.for_each_run([&](PixelRun run) { operand.foresee(lookahead, run, channels); });
+}
 
-  void foresee(Lookahead& lookahead, const Pixels& pixels, Range channels) const {
-    for (const Tensor tensor : {input.x, z})
-      pixels.for_each_run([&](PixelRun run) { lookahead.add(tensor, dtype, run, channels); });
-  }
-
-  // Each row of each vector takes a turn of the lookahead.
-  void read(const Pixels pixels, Range channels, Vec* to, Lattice place,
-            Lookahead& lookahead) const {
-    with_type(dtype, [&, self = *this]<class T>(T) {
-      const Vec floor = broadcast(self.relu ? 0.f : -__builtin_inff());
-      for_each_vector(channels.size(), [&](int64_t offset, auto lanes) PYKERNELS_LAMBDA {
-        const ChannelLanes strip(channels.begin + offset, lanes);
-        const auto each = [&](auto value) PYKERNELS_LAMBDA {
-          for (int64_t row = 0; row < pixels.rows; ++row) {
-            lookahead.take(1).turn();
-            Vec* out = to + place.first + row * place.down + offset / kLanes;
-            const int64_t first = pixels.first + row * pixels.pitch;
-            for (int64_t pixel = first; pixel < first + pixels.columns; ++pixel) {
-              const Spot<T, decltype(lanes), false, false> spot{pixel, strip.channel, lanes};
-              *std::exchange(out, out + place.across) = value(spot);
-            }
-          }
-        };
-        if (!self.slopes) {
-          const Affine affine(strip, self.input.affine);
-          return each([&](auto spot) PYKERNELS_LAMBDA {
-            return at_least(floor, affine(spot.load(self.input.x)));
-          });
-        }
-        const Slopes slopes(strip, self.slopes);
-        each([&](auto spot) PYKERNELS_LAMBDA {
-          const Vec grad = spot.load(self.input.x);
-          return self.z ? slopes(grad, spot.load(self.z)) : slopes(grad);
-        });
-      });
+// Each row of each vector takes a turn of the lookahead.
+void read_pixels(const Operand& operand, const Pixels pixels, Range channels, Vec* to,
+                 Lattice place, Lookahead& lookahead) {
+  operand.visit([&](auto, auto reader) {
+    for_each_vector(channels.size(), [&](int64_t offset, auto lanes) PYKERNELS_LAMBDA {
+      const auto value = reader(channels.begin + offset, lanes);
+      for (int64_t row = 0; row < pixels.rows; ++row) {
+        lookahead.take(1).turn();
+        Vec* out = to + place.first + row * place.down + offset / kLanes;
+        const int64_t first = pixels.first + row * pixels.pitch;
+        for (int64_t pixel = first; pixel < first + pixels.columns; ++pixel)
+          *std::exchange(out, out + place.across) = value(pixel);
+      }
     });
-  }
-};
+  });
+}
 
 // A filter, its sums and its totals are [group][tap][vector of the group].
 int64_t filter_index(const DepthwisePlan& plan, int64_t vector) {
@@ -138,11 +114,11 @@ struct Workspace {
 
 struct Depthwise {
   const DepthwisePlan& plan;
-  Source source;
+  Operand source;
   const Weights& weights;
-  const Epilogue* epilogue;  // null if only the weight gradient is wanted
-  Source input = {};         // the weight gradient's other operand
-  Wide* totals = nullptr;    // a filter for each split
+  const Epilogue* epilogue;        // null if only the weight gradient is wanted
+  const Operand* input = nullptr;  // the weight gradient's other operand
+  Wide* totals = nullptr;          // a filter for each split
 
   void run(Context& context) const {
     const int64_t jobs = plan.splits * plan.parts;
@@ -211,11 +187,11 @@ struct Depthwise {
 
   void foresee(Lookahead& lookahead, const Area& tile, Range channels) const {
     if (!plan.prefetches) return;
-    source.foresee(lookahead, read(tile), channels);
-    if (!epilogue) return input.foresee(lookahead, written(tile), channels);
+    foresee_pixels(lookahead, source, read(tile), channels);
+    if (!epilogue) return foresee_pixels(lookahead, *input, written(tile), channels);
     written(tile).for_each_run([&](PixelRun run) { epilogue->foresee(lookahead, run, channels); });
-    if (totals && !epilogue->touches(input.input.x))
-      input.foresee(lookahead, written(tile), channels);
+    if (totals && !epilogue->touches(input->tensor()))
+      foresee_pixels(lookahead, *input, written(tile), channels);
   }
 
   // What all of a tile's channels share.
@@ -223,6 +199,7 @@ struct Depthwise {
     Pixels written, read;
     Lattice patch;
     int64_t sweeps, turns;
+    int64_t unread_columns;  // of the input, past the last window
   };
 
   // Also fills in the patch's padding, the tile's list of pixels and its sweeps.
@@ -238,6 +215,9 @@ struct Depthwise {
       std::fill_n(line, margin, Vec{});
       std::fill(line + margin + layout.read.columns * plan.group, line + layout.patch.down, Vec{});
     }
+    const Axis& axis = plan.across.axis;
+    const int64_t reach = (axis.output - 1) * axis.stride + axis.taps - axis.padding;
+    layout.unread_columns = tile.columns.end - std::max(reach, tile.columns.begin);
     int64_t* pixel = space.pixels;
     layout.written.for_each_run([&](PixelRun run) {
       std::iota(pixel, pixel + run.count, run.first);
@@ -256,10 +236,15 @@ struct Depthwise {
     const std::span sweeps(space.sweeps, layout.sweeps);
     const int vectors = ceil_div(channels.size(), kLanes);
     const Pixels& pixels = layout.written;
-    source.read(layout.read, channels, space.patch, layout.patch, space.lookahead);
+    read_pixels(source, layout.read, channels, space.patch, layout.patch, space.lookahead);
     if (totals) {
       const Lattice tile{0, pixels.columns * plan.group, plan.group};
-      input.read(pixels, channels, space.tile, tile, space.lookahead);
+      read_pixels(*input, pixels, channels, space.tile, tile, space.lookahead);
+      // These meet only the patch's zeros, but might not be finite.
+      for (int64_t row = 1; layout.unread_columns > 0 && row <= pixels.rows; ++row) {
+        Vec* end = space.tile + row * tile.down;
+        std::fill(end - layout.unread_columns * plan.group, end, Vec{});
+      }
       for (const Sweep& sweep : sweeps)
         correlate(sweep, vectors, space.patch, space.tile, space.sums + filter, space.lookahead);
     }
@@ -335,13 +320,9 @@ void run(const DepthwiseGradTask& task, Context& context) {
   const int64_t size = plan.splits * plan.groups() * plan.group * plan.taps;
   Wide* totals = task.weight_grad ? context.allocate<Wide>(size) : nullptr;
   const GateEpilogue epilogue(context, plan.splits, task);
-  const auto& [grad, z, slopes] = task.gradient;
-  Depthwise{plan,
-            {task.shape.dtype, {grad, {}}, false, z, slopes},
-            task.weights,
-            task.input_grad ? &epilogue : nullptr,
-            {task.shape.dtype, task.input, task.relu},
-            totals}
+  const Operand gradient(task.shape.dtype, task.gradient);
+  const Operand input(task.shape.dtype, task.input, task.relu);
+  Depthwise{plan, gradient, task.weights, task.input_grad ? &epilogue : nullptr, &input, totals}
       .run(context);
   epilogue.finish();
   if (totals) store_weight_grad(plan, totals, task.weight_grad, context);

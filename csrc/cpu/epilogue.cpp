@@ -9,7 +9,7 @@ namespace {
 template <class Body>
 PYKERNELS_INLINE void with_fastest_type(DType dtype, Body body) {
 #if defined(__AVX512F__)
-  if (dtype == DType::kBFloat16 && Machine::local().has_bf16_dot) return body(NativeBFloat16{});
+  if (Machine::local().has_dot_for(dtype)) return body(NativeBFloat16{});
 #endif
   with_type(dtype, body);
 }

@@ -40,6 +40,9 @@ struct Format {
   // A paired product is done again plainly if its results fall below this share of their usual
   // size.
   float least_share = 0;
+  // Fixed point by columns gets noise before it is rounded. In a sum over pixels, a value that
+  // keeps recurring would otherwise err the same way each time.
+  bool dithers = false;
 
   constexpr int64_t values_per_step() const {
     return arithmetic == Arithmetic::kDot || arithmetic == Arithmetic::kFixed ? 2 : 1;

@@ -1,5 +1,6 @@
 // Rounds packed fp32 values to int16, in a unit that each row or column has to itself. The unit is
 // the smallest with which no sum of two values overflows 16 bits, and no product's result 32.
+#include <array>
 #include <cmath>
 
 #include "cpu/factor.h"
@@ -91,6 +92,14 @@ struct ByRows {
   }
 };
 
+// For the values of one turn. It is spread evenly, and too small to move a zero.
+constexpr auto kDither = [] {
+  std::array<float, 2 * kLanes> noise;
+  for (int i = 0; i < 2 * kLanes; ++i) noise[i] = (i * 13 % 32 - 15.5f) / 32;
+  return noise;
+}();
+
+template <bool kDithers>
 struct ByColumns {
   static PYKERNELS_INLINE Vec measure(const float* at, int64_t depth, float* out) {
     Vec squares[8], peaks[8];  // several, to hide the latency of their sums
@@ -107,20 +116,25 @@ struct ByColumns {
       squares[(from - 1) / 2] += squares[from];
       peaks[(from - 1) / 2] = larger_size(peaks[(from - 1) / 2], peaks[from]);
     });
-    return write_header(out, squares[0], peaks[0], kLeastResult);
+    return write_header(out, squares[0], peaks[0], kLeastResult * (kDithers ? 1.4f : 1));
   }
 
   static PYKERNELS_INLINE void convert(const float* at, int64_t depth, Vec scale, float* out) {
     float* to = out + kHeader;
+    const float* noise;
+    const auto integers = [&](int i) PYKERNELS_LAMBDA {
+      const Vec v = load(at + i * kLanes);
+      return kDithers ? nearest(v * scale + noise[i], broadcast(1)) : nearest(v, scale);
+    };
     const auto step = [&](bool has_second) PYKERNELS_LAMBDA {
-      const Vec second = has_second ? nearest(load(at + kLanes), scale) : Vec{};
-      const Vec words = interleave_low_halves(nearest(load(at), scale), second);
+      const Vec words = interleave_low_halves(integers(0), has_second ? integers(1) : Vec{});
       store(to, words);
-      at += 2 * kLanes, to += kLanes, depth -= 2;
+      at += 2 * kLanes, to += kLanes, noise += 2, depth -= 2;
       return words;
     };
     Vec pairs{};
     while (depth >= 2 * kLanes - 1) {
+      noise = kDither.data();
       unroll<kTriples>([&](int) PYKERNELS_LAMBDA {
         const Vec first = step(true), second = step(true);
         add_int16_products(pairs, first, second);
@@ -128,6 +142,7 @@ struct ByColumns {
       });
       step(depth > 1);
     }
+    noise = kDither.data();
     while (depth > 0) step(depth > 1);
     store(out + kBias, (Vec)(-(Words)pairs));
   }
@@ -155,7 +170,9 @@ void round_units(const Factor factor) {
 }  // namespace
 
 void round_to_integers(const Factor& factor) {
-  factor.by_rows ? round_units<ByRows>(factor) : round_units<ByColumns>(factor);
+  if (factor.by_rows) return round_units<ByRows>(factor);
+  factor.format.dithers ? round_units<ByColumns<true>>(factor)
+                        : round_units<ByColumns<false>>(factor);
 }
 
 }  // namespace pykernels::cpu

@@ -1,6 +1,8 @@
 // Moving lanes within and between vectors.
 #pragma once
 
+#include <bit>
+
 #include "cpu/vector.h"
 
 namespace pykernels::cpu {
@@ -29,6 +31,26 @@ PYKERNELS_INLINE Vec permute(Vec v, Ints lanes) {
 template <int kCount>
 PYKERNELS_INLINE Vec rotate(Vec v) {
   return shuffle<[](int i) { return (i + kCount) % kLanes; }>(v, v);
+}
+
+// A perfect shuffle of the elements of kCount vectors, or its inverse, log2(kCount) times.
+template <bool kZips, int kCount>
+PYKERNELS_INLINE void shuffle_all(Vec (&v)[kCount]) {
+  constexpr int kHalf = kCount / 2;
+  unroll<std::bit_width(unsigned{kHalf})>([&](int) PYKERNELS_LAMBDA {
+    Vec out[kCount];
+    unroll<kHalf>([&](int i) PYKERNELS_LAMBDA {
+      if constexpr (kZips) {
+        out[2 * i] = shuffle<[](int k) { return k / 2 + k % 2 * kLanes; }>(v[i], v[i + kHalf]);
+        out[2 * i + 1] =
+            shuffle<[](int k) { return (kLanes + k) / 2 + k % 2 * kLanes; }>(v[i], v[i + kHalf]);
+      } else {
+        out[i] = shuffle<[](int k) { return 2 * k; }>(v[2 * i], v[2 * i + 1]);
+        out[i + kHalf] = shuffle<[](int k) { return 2 * k + 1; }>(v[2 * i], v[2 * i + 1]);
+      }
+    });
+    unroll<kCount>([&](int i) PYKERNELS_LAMBDA { v[i] = out[i]; });
+  });
 }
 
 // One round of a transposition: swaps the off-diagonal blocks of kBlock x kBlock lanes.

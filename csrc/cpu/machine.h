@@ -10,6 +10,8 @@ struct Machine {
   bool has_spare_adders;  // vector adders that work beside the multiply-add units
   bool has_bf16_dot;      // at twice the rate of fp32
 
+  bool has_dot_for(DType dtype) const { return dtype == DType::kBFloat16 && has_bf16_dot; }
+
   static const Machine& local();  // with no threads
   static Machine of(const Context& context);
 };

@@ -58,6 +58,8 @@ class Operand {
     });
   }
 
+  Tensor tensor() const { return x_; }
+
   // The tensor, if it has that type and is read as it is.
   Tensor unchanged(DType dtype) const { return is_copied() && dtype == dtype_ ? x_ : Tensor{}; }
 

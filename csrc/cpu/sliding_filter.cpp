@@ -9,20 +9,6 @@ namespace {
 // Longer sums would round more, and their filter would not stay in L2.
 constexpr int64_t kSliceSteps = 1152;
 
-// Lane i * kWords + j of the result, taken as one long vector, is lane i of v[j].
-template <int kWords>
-PYKERNELS_INLINE void interleave(Vec (&v)[kWords]) {
-  for (int round = 1; round < kWords; round *= 2) {
-    Vec next[kWords];
-    unroll<kWords / 2>([&](int i) PYKERNELS_LAMBDA {
-      const Vec a = v[i], b = v[i + kWords / 2];
-      next[2 * i] = shuffle<[](int j) { return j / 2 + j % 2 * kLanes; }>(a, b);
-      next[2 * i + 1] = shuffle<[](int j) { return (kLanes + j) / 2 + j % 2 * kLanes; }>(a, b);
-    });
-    unroll<kWords>([&](int i) PYKERNELS_LAMBDA { v[i] = next[i]; });
-  }
-}
-
 // From kLanes columns as [tap][channel][lane], of which `vectors` vectors' worth are wanted.
 template <int kWords, bool kDot>
 void pack_steps(const float* from, int64_t taps, int64_t channels, int64_t vectors, float* out,
@@ -40,7 +26,7 @@ void pack_steps(const float* from, int64_t taps, int64_t channels, int64_t vecto
           v[i] = row(channel + i);
         }
       });
-      interleave(v);
+      shuffle_all<true>(v);  // lane i of v[j] goes to place i * kWords + j
       unroll<kWords>([&](int i) PYKERNELS_LAMBDA {
         if (i < vectors) store(out + i * pitch, v[i]);
       });
@@ -53,8 +39,8 @@ void pack_steps(const float* from, int64_t taps, int64_t channels, int64_t vecto
 SlidingFormat SlidingFormat::of(const ConvProblem& problem, Machine machine) {
   const WindowShape& shape = problem.shape;
   const int64_t taps = ceil_div(shape.taps(), problem.phases());
-  SlidingFormat format{shape.dtype == DType::kBFloat16 && machine.has_bf16_dot, 1,
-                       problem.group_channels(), problem.group_columns()};
+  SlidingFormat format{machine.has_dot_for(shape.dtype), 1, problem.group_channels(),
+                       problem.group_columns()};
   const int64_t longest = std::max<int64_t>((kSliceSteps << format.is_dot) / taps / 16, 1) * 16;
   const int64_t slices = ceil_div(format.channels, longest);
   format.slice = std::min(round_up(ceil_div(format.channels, slices), 16), format.channels);

@@ -143,7 +143,7 @@ class Search {
   // Calls body(plan) for some counts of whole groups, and for some blocks of one group's columns.
   template <class Body>
   void for_each_block_size(int64_t most_groups, int64_t unit, int64_t widest, Body body) const {
-    const bool is_dot = problem_.shape.dtype == DType::kBFloat16 && machine_.has_bf16_dot;
+    const bool is_dot = machine_.has_dot_for(problem_.shape.dtype);
     for_each_halving(groups_, most_groups, unit, [&](int64_t groups) {
       SlidingPlan plan{.is_dot = is_dot, .job_groups = groups, .job_channels = channels_};
       const auto with_columns = [&](int64_t columns) {
@@ -250,7 +250,9 @@ SlidingPlan plan_sliding(const ConvProblem& problem, Machine machine) {
 }
 
 SlidingPlan plan_sliding_weight_grad(const ConvProblem& problem, Machine machine) {
-  return Search(problem, machine).weight_grad();
+  SlidingPlan plan = Search(problem, machine).weight_grad();
+  if (plan.cost < INFINITY) plan.splits = splits_for_short_sums(plan.splits, plan.cuts.boxes());
+  return plan;
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 // a step is two neighbouring outputs. A job owns a range of boxes and a block of the filter.
 #include "cpu/product_math.h"
 #include "cpu/sliding.h"
+#include "cpu/weight_grad.h"
 
 namespace pykernels::cpu {
 namespace {
@@ -219,9 +220,7 @@ void write_sums(const ConvProblem& problem, const SlidingJob& job, Range own, fl
     for (int64_t row = 0; row < layout.tap_rows; ++row) {
       for (int64_t i = 0; i < layout.run && (splits > 1 || layout.run % kLanes); i += kLanes) {
         const float* from = matrix + row * layout.row_pitch + i;
-        Vec sum = load(from);
-        for (int64_t split = 1; split < splits; ++split) sum += load(from + split * split_pitch);
-        store(matrix + row * layout.run + i, sum);
+        store(matrix + row * layout.run + i, sum_of_splits(from, splits, split_pitch));
       }
     }
     const int64_t column = job.columns.begin + index % job.columns.size();

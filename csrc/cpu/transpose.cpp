@@ -1,7 +1,5 @@
 // Planar to channels-last and back, bit for bit. Each image is a matrix, which is transposed a few
 // vectors at a time. A thread owns tiles of an image's pixels and channels.
-#include <bit>
-
 #include "cpu/kernels.h"
 #include "cpu/lanes.h"
 #include "cpu/pass.h"
@@ -93,26 +91,6 @@ void transpose_squares(const Tile<T> tile, bool along_rows) {
       });
     });
   }
-}
-
-// A perfect shuffle of the elements of kCount vectors, or its inverse, log2(kCount) times.
-template <bool kZips, int kCount>
-PYKERNELS_INLINE void shuffle_all(Vec (&v)[kCount]) {
-  constexpr int kHalf = kCount / 2;
-  unroll<std::bit_width(unsigned{kHalf})>([&](int) PYKERNELS_LAMBDA {
-    Vec out[kCount];
-    unroll<kHalf>([&](int i) PYKERNELS_LAMBDA {
-      if constexpr (kZips) {
-        out[2 * i] = shuffle<[](int k) { return k / 2 + k % 2 * kLanes; }>(v[i], v[i + kHalf]);
-        out[2 * i + 1] =
-            shuffle<[](int k) { return (kLanes + k) / 2 + k % 2 * kLanes; }>(v[i], v[i + kHalf]);
-      } else {
-        out[i] = shuffle<[](int k) { return 2 * k; }>(v[2 * i], v[2 * i + 1]);
-        out[i + kHalf] = shuffle<[](int k) { return 2 * k + 1; }>(v[2 * i], v[2 * i + 1]);
-      }
-    });
-    unroll<kCount>([&](int i) PYKERNELS_LAMBDA { v[i] = out[i]; });
-  });
 }
 
 // Between `count` long rows, at most kCount, and the dense run that interleaves their elements.

@@ -45,9 +45,7 @@ void WeightGrad::finish(Context& context) const {
       float* total = matrix(first_job, 0, index) + offset;
       for (int64_t row = 0; row < filter_.taps() * block.channels.size(); ++row) {
         float* at = total + row * pitch_;
-        Vec sum = load(at);
-        for (int64_t split = 1; split < plan_.splits; ++split) sum += load(at + split * job_pitch_);
-        store(at, sum);
+        store(at, sum_of_splits(at, plan_.splits, job_pitch_));
       }
       write_filter(filter_, block, total, pitch_);
     }

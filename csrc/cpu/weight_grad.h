@@ -5,6 +5,16 @@
 
 namespace pykernels::cpu {
 
+// Of so many vectors, `pitch` floats apart.
+inline Vec sum_of_splits(const float* at, int64_t splits, int64_t pitch) {
+  if (const int64_t half = splits / 2; half > 8) {
+    return sum_of_splits(at, half, pitch) + sum_of_splits(at + half * pitch, splits - half, pitch);
+  }
+  Vec sum = load(at);
+  for (int64_t split = 1; split < splits; ++split) sum += load(at + split * pitch);
+  return sum;
+}
+
 class WeightGrad {
  public:
   WeightGrad(Context& context, const ConvProblem& problem, const ConvPlan& plan);

@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "cpu/costs.h"
 #include "cpu/product_math.h"
 
 namespace pykernels::cpu {
@@ -133,9 +134,9 @@ void PackedTaps::pack(float* out, Context& context) const {
 }
 
 std::optional<ConvPlan> PackedTaps::plan(Machine machine, double rival) const {
-  // In the units of conv_plan.cpp: for each vector of a product, of the taps and of a point.
+  // For each vector of a product, and of the taps.
   const double product_cost = machine.has_spare_adders ? 1.1 : 1.6;
-  constexpr double kTapCost = 11, kMemoryCost = 16, kPointCost = 9, kWakingCost = 20000;
+  constexpr double kTapCost = 11;
   if (panels_ == 0) return {};
   const Tiles tiles(problem_, kF4x3);
   const auto side = [](const TileAxis& axis) { return kSide - 1 + 1. * axis.whole / axis.count; };

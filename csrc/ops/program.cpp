@@ -8,7 +8,7 @@
 namespace pykernels::ops {
 namespace {
 
-thread_local std::optional<Captured>* capturing = nullptr;
+thread_local std::vector<Captured>* capturing = nullptr;
 
 // Calls body(pointer) for every pointer of a task of inference. Other tasks give false.
 template <class Body>
@@ -35,29 +35,30 @@ bool for_each_pointer(Task& task, Body body) {
   return std::visit(visit, task);
 }
 
-// Whether a task's pointers lead to all of its buffers, so that moving them leaves none behind.
+// Whether a task's pointers and its buffers pair off, so that moving them leaves none behind.
 bool can_move(Captured captured) {
   std::vector<Buffer>& left = captured.buffers;
+  bool all_are_found = true;
   const bool is_known = for_each_pointer(captured.task, [&](const void* pointer) {
-    const auto found = std::find_if(left.begin(), left.end(),
-                                    [&](const Buffer& buffer) { return buffer.data == pointer; });
+    const auto found = std::ranges::find(left, pointer, &Buffer::data);
+    all_are_found &= !pointer || found != left.end();
     if (found != left.end()) left.erase(found);
   });
-  return is_known && left.empty();
+  return is_known && all_are_found && left.empty();
 }
 
 }  // namespace
 
 std::optional<Captured> capture(const std::function<void()>& op) {
-  std::optional<Captured> captured;
-  const std::unique_ptr<void, void (*)(void*)> stop(capturing = &captured,
+  std::vector<Captured> tasks;
+  const std::unique_ptr<void, void (*)(void*)> stop(capturing = &tasks,
                                                     [](void*) { capturing = nullptr; });
   op();
-  return captured && can_move(*captured) ? captured : std::nullopt;
+  return tasks.size() == 1 && can_move(tasks[0]) ? std::optional(tasks[0]) : std::nullopt;
 }
 
 void offer_for_capture(const Task& task, const std::vector<Buffer>& buffers) {
-  if (capturing) *capturing = {task, buffers};
+  if (capturing) capturing->push_back({task, buffers});
 }
 
 Program::Program(std::vector<Step> steps) : steps_(std::move(steps)) {

@@ -1,7 +1,8 @@
 // Tells whether some Python dicts, lists and classes still hold the very objects that they held.
 //
 // Between two calls of a model its modules leave the caches. Python would touch every value to
-// count a reference, and wait for each dict in turn; this touches none, and fetches them together.
+// count a reference, and wait for each dict in turn; this fetches the dicts together, and touches
+// no value of a plain one.
 // All references are kept in Python's lists, where its collector can see them.
 #pragma once
 

@@ -97,6 +97,7 @@ Argument pack(Argument x, Argument weight, Sizes stride, Sizes padding, Dilation
               int64_t groups) {
   Call call(x);
   const Window window = Window::of_conv(x, weight, stride, padding, dilation, groups);
+  STD_TORCH_CHECK(!window.is_depthwise(), "a depthwise filter has no packed form");
   return call.run_for_last_allocation(
       PackTask{window.shape, window.weights(call, "weight", weight)});
 }
@@ -146,6 +147,7 @@ void conv(Argument x, Optional affine, bool relu, Argument weight, Optional pack
                       call.tensor("out", out, window.out, kWrite),
                       checked_plan(call, plan, window.shape)};
   check_apart("out", task.out, task.input.x);
+  STD_TORCH_CHECK(!packed || !window.is_depthwise(), "a depthwise filter has no packed form");
   call.run(window.is_depthwise() ? Task(DepthwiseTask{task}) : Task(task));
 }
 

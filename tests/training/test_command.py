@@ -126,6 +126,7 @@ def test_each_precision_learns_and_saves_fp32(quick, hardware, data, weights, ou
 def test_cpu_trains_in_bf16_where_that_is_faster(backend):
     cpu = torch.cpu.get_capabilities()
     gains = backend.name == "avx512" and "AMD" in cpu["cpu_name"] and cpu["avx512_bf16"]
+    gains = gains and not os.environ.get("PYKERNELS_CPU")
     assert Machine.choose("cpu").precision == ("bf16" if gains else "fp32")
 
 
