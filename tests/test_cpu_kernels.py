@@ -237,10 +237,16 @@ def is_fixed_point(backend, case, backward=False):
 
 @pytest.mark.parametrize(
     "case",
-    [(9, 63, 113, 14, 15, SAME), (12, 290, 161, 7, 8, SAME), (3, 128, 32, 27, 30, SAME)],
-    ids=["ragged", "deep", "narrowing"],
+    [
+        (9, 63, 113, 14, 15, SAME),
+        (12, 290, 161, 7, 8, SAME),
+        (3, 128, 32, 27, 30, SAME),
+        (3, 531, 253, 13, 15, Window((1, 1))),
+        (5, 256, 256, 23, 21, Window((1, 1), (2, 2))),
+    ],
+    ids=["ragged", "deep", "narrowing", "1x1", "strided-1x1"],
 )
-def test_bf16_winograd_is_right_in_fixed_point(backend, threads, case):
+def test_bf16_is_right_in_fixed_point(backend, threads, case):
     threads(2)
     for backward in (False, True):
         is_fixed_point(backend, case, backward)
@@ -248,17 +254,21 @@ def test_bf16_winograd_is_right_in_fixed_point(backend, threads, case):
     check_conv_grad(backend, case, torch.bfloat16, "relu", "sliced", torch.float32)
 
 
+@pytest.mark.parametrize(("window", "copies"), [(SAME, 1), (Window((1, 1)), 2)], ids=["3x3", "1x1"])
 @pytest.mark.parametrize("scales", SCALES)
-def test_fixed_point_is_accurate_whatever_the_scales(backend, scales):
-    if not is_fixed_point(backend, (8, 128, 128, 12, 12, SAME)):
+def test_fixed_point_is_accurate_whatever_the_scales(backend, scales, window, copies):
+    if not is_fixed_point(backend, (8, 128 * copies, 128 * copies, 12, 12, window)):
         pytest.skip("no fixed point here")
-    x, weight = SCALES[scales](torch.randn(8, 128, 12, 12), torch.randn(128, 128, 3, 3))
+    sizes = (8, 128, 12, 12), (128, 128, *window.kernel)
+    parts = [SCALES[scales](*map(torch.randn, sizes)) for _ in range(copies)]
+    x, weight = (torch.cat(tensors, 1) for tensors in zip(*parts, strict=True))
+    weight = weight.repeat(copies, 1, 1, 1)
     x, grad = ops.in_layout(x.bfloat16()), make(x.shape, torch.bfloat16, "cpu")
     grad[:, :, 1:] *= 1e-3  # a few pixels that dwarf the rest
-    out, weight_grad = convolution.forward(Operand(x), weight, SAME), torch.empty_like(weight)
-    ops.conv_grad(Gradient(grad), Operand(x), weight, SAME, Gate(), None, weight_grad)
-    exact = F.conv2d(x.double(), weight.double(), padding=1)
-    exact_grad = torch.nn.grad.conv2d_weight(x.double(), weight.shape, grad.double(), padding=1)
+    out, weight_grad = convolution.forward(Operand(x), weight, window), torch.empty_like(weight)
+    ops.conv_grad(Gradient(grad), Operand(x), weight, window, Gate(), None, weight_grad)
+    exact = F.conv2d(x.double(), weight.double(), None, *window[1:])
+    exact_grad = torch.nn.grad.conv2d_weight(x.double(), weight.shape, grad.double(), *window[1:])
     for ours, right in ((out, exact), (weight_grad, exact_grad)):
         for dims in ((0, 2, 3), (1, 2, 3)):
             errors = (ours - right).square().sum(dims) / right.square().sum(dims)
@@ -276,14 +286,17 @@ def test_fixed_point_is_accurate_on_rare_spikes_over_a_constant(backend):
     assert_within(ours, exact, rounding_bound(torch.bfloat16))
 
 
+@pytest.mark.parametrize(("window", "channels"), [(SAME, 64), (Window((1, 1)), 256)], ids=str)
 @pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
-def test_fixed_point_keeps_zeros_and_bad_values(backend, value):
-    is_fixed_point(backend, (8, 64, 64, 12, 12, SAME))
-    x, weight = make((8, 64, 12, 12), torch.bfloat16, "cpu"), torch.randn(64, 64, 3, 3)
+def test_fixed_point_keeps_zeros_and_bad_values(backend, value, window, channels):
+    is_fixed_point(backend, (8, channels, channels, 12, 12, window))
+    x = make((8, channels, 12, 12), torch.bfloat16, "cpu")
+    weight = torch.randn(channels, channels, *window.kernel)
     x[2], weight[7] = 0, 0
     x[2, 3, 5, 5] = value
-    out = convolution.forward(Operand(x), weight, SAME)
-    assert not out[2, :, 4:7, 4:7].isfinite().any() if value else not out[2].any()
+    out = convolution.forward(Operand(x), weight, window)
+    reach = slice(5 - window.padding[0], 6 + window.padding[0])
+    assert not out[2, :, reach, reach].isfinite().any() if value else not out[2].any()
     assert not out[3:, 7].any()
-    exact = F.conv2d(x[3:].double(), weight.double(), padding=1)
+    exact = F.conv2d(x[3:].double(), weight.double(), None, *window[1:])
     assert_within(out[3:], exact, rounding_bound(torch.bfloat16))

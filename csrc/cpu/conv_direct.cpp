@@ -59,7 +59,10 @@ struct OutputJob {
 
   const float* filter_after(Range own) const {
     if (!plan.filter_is_far) return nullptr;
-    return filter[0].part(own.end < columns.end ? columns.after(own) : columns).data;
+    return filter[0]
+        .part(own.end < columns.end ? columns.after(own) : columns)
+        .as_multiplied()
+        .data;
   }
 
   void foresee(Range block, int64_t index, int64_t depth) {

@@ -31,12 +31,22 @@ Algorithm algorithm_of(const Scheme* scheme, DType dtype, Machine machine, int64
                        int64_t columns) {
   if (machine.has_dot_for(dtype)) {
     if (!scheme) return {scheme, {Arithmetic::kDot, 512}};
-    if (depth >= 32) return {scheme, {Arithmetic::kFixed}};
+    // Such results are good to 11 bits, of which the transforms spoil fewer than three.
+    if (depth >= 32) return {scheme, {Arithmetic::kFixed, 256, 700}};
   }
   const int64_t fewest_columns = scheme ? 96 : 64;
   if (!machine.has_spare_adders || depth < 48 || columns < fewest_columns) return {scheme, {}};
   // The transforms of large tiles magnify every error of the product.
   return {scheme, {Arithmetic::kPaired, 256, scheme && scheme->size == 4 ? 1.f / 5 : 1.f / 32}};
+}
+
+// For a direct product, only a large filter on many pixels repays rounding both to integers.
+Algorithm fixed_if_large(Algorithm algorithm, const ConvProblem& problem) {
+  const int64_t depth = problem.shape.taps() * problem.channels(), columns = problem.columns();
+  const bool is_large =
+      std::min(depth, columns) >= 128 && depth * columns >= 1 << 16 && problem.pixels() >= 512;
+  if (algorithm.format.arithmetic != Arithmetic::kDot || !is_large) return algorithm;
+  return {nullptr, {Arithmetic::kFixed, 256, 350}};  // 10 bits
 }
 
 std::vector<const Scheme*> schemes_for(const ConvProblem& problem) {
@@ -77,6 +87,7 @@ class Search {
 
   void direct(Algorithm algorithm) {
     const Format format = algorithm.format;
+    const bool is_fixed = format.arithmetic == Arithmetic::kFixed;
     const int64_t phases = problem_.phases(), taps = problem_.shape.taps();
     const int64_t depth = ceil_div(taps, phases) * channels_;
     const int64_t words = ceil_div(depth, format.values_per_step());
@@ -92,8 +103,8 @@ class Search {
       consider(start, problem_.pixels(), [&](ConvPlan& plan, int64_t rows) {
         const int64_t own = ceil_div(rows, phases);
         plan.is_one_block = phases == 1 && own <= 128 && !problem_.packed;
-        // The packed rows get a quarter of L2.
-        const int64_t tallest = std::clamp<int64_t>(l2_floats_ / 4 / words, 48, 72);
+        // The packed rows get a quarter of L2. In fixed point they are there twice.
+        const int64_t tallest = std::clamp<int64_t>(l2_floats_ / 4 / words, 48, is_fixed ? 48 : 72);
         plan.row_block = own <= 128 ? own : even_block(own, tallest, kTileRows);
         const int64_t widest = plan.is_one_block ? std::min<int64_t>(l2_floats_ / 8 / depth, 256)
                                : depth <= 128    ? 256
@@ -169,8 +180,8 @@ class Search {
       consider(start, grid_.outputs(), [&](ConvPlan& plan, int64_t rows) {
         // Sums that do not stay in L2 are worth fetching less often.
         const bool is_far = taps * channels * columns >= l2_floats_ / 2 && rows > 256;
-        plan.row_block =
-            even_block(rows, (is_far ? 256 : 128) * format.values_per_step(), 2 * kTurnSteps);
+        const int64_t tallest = (is_far ? 256 : 128) << (format.arithmetic == Arithmetic::kDot);
+        plan.row_block = even_block(rows, tallest, 2 * kTurnSteps);
         plan.column_block = even_block(columns, is_far ? 64 : 128, kPanel);
         plan.is_one_block = plan.row_block >= rows;
         const int64_t blocks = ceil_div(rows, plan.row_block);
@@ -328,6 +339,8 @@ ConvPlan plan_conv(const ConvProblem& problem, Machine machine) {
         rows * algorithm.format.values_per_step() < 40) {
       algorithm.format = {};
     }
+    if (!problem.packed && problem.shape.taps() == 1)
+      algorithm = fixed_if_large(algorithm, problem);
     algorithm.scheme ? search.winograd(algorithm) : search.direct(algorithm);
   }
   return search.best();
@@ -353,19 +366,20 @@ ConvPlan plan_weight_grad(const ConvProblem& problem, Machine machine) {
   Search search(problem, machine);
   const DType dtype = problem.shape.dtype;
   const int64_t pixels = problem.pixels(), columns = problem.columns();
-  const Algorithm direct = algorithm_of(nullptr, dtype, machine, pixels, columns);
+  const Algorithm direct =
+      fixed_if_large(algorithm_of(nullptr, dtype, machine, pixels, columns), problem);
   if (problem.is_dense()) search.direct_weight_grad(direct);
   for (const Scheme* scheme : schemes_for(problem)) {
     // Its many points cost more to transform than they save of 16-bit products.
     if (scheme == &kStrided && direct.format.values_per_step() > 1) continue;
     search.winograd_weight_grad({scheme, {}});
     if (scheme == &kF4x4) continue;
-    Algorithm algorithm =
+    const Algorithm algorithm =
         algorithm_of(scheme, dtype, machine, Tiles(problem, *scheme).count(), columns);
-    algorithm.format.dithers = true;
     if (algorithm.format.arithmetic != Arithmetic::kPlain) search.winograd_weight_grad(algorithm);
   }
   ConvPlan plan = search.best();
+  plan.algorithm.format.dithers = true;
   if (plan.cost < INFINITY) plan.splits = splits_for_short_sums(plan.splits, search.best_blocks());
   return plan;
 }

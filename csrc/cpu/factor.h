@@ -37,9 +37,9 @@ struct Format {
   Arithmetic arithmetic = Arithmetic::kPlain;
   // Of a slice, which stays in L1. Summing each from zero also keeps rounding errors small.
   int64_t deepest = 256;
-  // A paired product is done again plainly if its results fall below this share of their usual
-  // size.
-  float least_share = 0;
+  // A product with pairs is done again plainly if its results fall below this: in fp32 a share of
+  // their usual size, and in fixed point a multiple of the norms, whose rounding errs by about 0.4.
+  float least = 0;
   // Fixed point by columns gets noise before it is rounded. In a sum over pixels, a value that
   // keeps recurring would otherwise err the same way each time.
   bool dithers = false;
@@ -125,9 +125,10 @@ struct Factor {
   // Some of the depth of a factor by columns of one slice, from an even position. What is packed
   // into it is left for pack_in_place().
   Factor raw_part(Range range) const {
-    Factor result = moved(range.begin * kLanes / format.values_per_step(), 0);
+    Factor result = *this;
+    if (format.has_pairs()) result.format = {};
+    result.data += range.begin * kLanes / result.format.values_per_step();
     result.depth = range.size();
-    if (format.arithmetic == Arithmetic::kPaired) result.format = {};
     return result;
   }
 
@@ -175,7 +176,7 @@ class Balancer {
   explicit Balancer(const Factor& factor)
       : is_needed_(factor.format.arithmetic == Arithmetic::kPaired),
         by_rows_(factor.by_rows),
-        least_share_(factor.format.least_share) {}
+        least_share_(factor.format.least) {}
   ~Balancer() { add(nullptr, 0); }
 
   void add(float* unit, int64_t depth) {

@@ -13,10 +13,6 @@ namespace {
 
 constexpr float kLargestValue = 16382, kLargestNorm = 46000;
 
-// Rounding moves a result by about 0.4 norms. One that is so many norms large is good to 11 bits,
-// of which Winograd's transforms spoil fewer than three.
-constexpr float kLeastResult = 700;
-
 constexpr auto kPlus = [](Vec a, Vec b) PYKERNELS_LAMBDA { return a + b; };
 
 // Fills a header but for its bias, and gives what to multiply the values by.
@@ -46,7 +42,7 @@ PYKERNELS_INLINE Vec combine_rows(Vec* rows, Combine combine) {
 }
 
 struct ByRows {
-  static PYKERNELS_INLINE Vec measure(const float* at, int64_t depth, float* out) {
+  static PYKERNELS_INLINE Vec measure(const float* at, int64_t depth, float least, float* out) {
     Vec squares[kTileRows], peaks[kTileRows];
     unroll<kTileRows>([&](int i) PYKERNELS_LAMBDA { squares[i] = peaks[i] = Vec{}; });
     for (int64_t k = 0; k < depth; k += kLanes, at += kTileRows * kLanes) {
@@ -60,7 +56,7 @@ struct ByRows {
     return write_header(
         out, combine_rows(squares, kPlus),
         combine_rows(peaks, [](Vec a, Vec b) PYKERNELS_LAMBDA { return larger_size(a, b); }),
-        2.5f * kLeastResult);
+        2.5f * least);
   }
 
   static PYKERNELS_INLINE void convert(const float* at, int64_t depth, Vec scale, float* out) {
@@ -101,7 +97,7 @@ constexpr auto kDither = [] {
 
 template <bool kDithers>
 struct ByColumns {
-  static PYKERNELS_INLINE Vec measure(const float* at, int64_t depth, float* out) {
+  static PYKERNELS_INLINE Vec measure(const float* at, int64_t depth, float least, float* out) {
     Vec squares[8], peaks[8];  // several, to hide the latency of their sums
     unroll<8>([&](int i) PYKERNELS_LAMBDA { squares[i] = peaks[i] = Vec{}; });
     const auto add = [&](int i) PYKERNELS_LAMBDA {
@@ -116,7 +112,7 @@ struct ByColumns {
       squares[(from - 1) / 2] += squares[from];
       peaks[(from - 1) / 2] = larger_size(peaks[(from - 1) / 2], peaks[from]);
     });
-    return write_header(out, squares[0], peaks[0], kLeastResult * (kDithers ? 1.4f : 1));
+    return write_header(out, squares[0], peaks[0], least * (kDithers ? 1.4f : 1));
   }
 
   static PYKERNELS_INLINE void convert(const float* at, int64_t depth, Vec scale, float* out) {
@@ -157,9 +153,9 @@ void round_units(const Factor factor) {
     const int64_t depth = std::min(left, factor.slice_depth);
     Vec scale{};
     for (int64_t i = 0; i <= units; ++i) {
-      const Vec next =
-          i < units ? Order::measure(factor.unit(slice, i) + kHeader, depth, twin.unit(slice, i))
-                    : Vec{};
+      const Vec next = i < units ? Order::measure(factor.unit(slice, i) + kHeader, depth,
+                                                  factor.format.least, twin.unit(slice, i))
+                                 : Vec{};
       if (i > 0)
         Order::convert(factor.unit(slice, i - 1) + kHeader, depth, scale, twin.unit(slice, i - 1));
       scale = next;

@@ -12,6 +12,7 @@ namespace pykernels::cpu {
 // source_of(rows) gives a source for these rows of the factor, of which there are kTileRows.
 template <bool kBFloat16, class SourceOf>
 PYKERNELS_INLINE void pack_rows(const Factor factor, SourceOf source_of) {
+  const bool is_fixed = factor.format.arithmetic == Arithmetic::kFixed;
   Balancer balancer(factor);
   for (int64_t first = 0; first < factor.count; first += kTileRows) {
     int64_t rows[kTileRows];
@@ -38,6 +39,10 @@ PYKERNELS_INLINE void pack_rows(const Factor factor, SourceOf source_of) {
       }
       balancer.add(unit, depth);
     }
+    // Two units at a time, while they are in cache.
+    if (is_fixed && (first / kTileRows % 2 || first + kTileRows >= factor.count))
+      pack_in_place(
+          factor.part(Range{0, factor.count}.block(first / (2 * kTileRows), 2 * kTileRows)));
   }
 }
 
@@ -63,6 +68,7 @@ PYKERNELS_INLINE void pack_columns(const Factor factor, Source source) {
       }
     });
   }
+  if (factor.format.arithmetic == Arithmetic::kFixed) pack_in_place(factor);
 }
 
 // Calls body(constant), with whether the factor holds bf16.
