@@ -20,6 +20,7 @@ PASSES = {  # threads, shape, layout, dtype
     "tiny-planes": (2, (37, 230, 2, 2), "planar", torch.bfloat16),
     "short-planes": (3, (11, 100, 7, 7), "planar-sliced", torch.float32),
     "cut-planes": (2, (3, 3, 61, 63), "planar", torch.float32),
+    "past-the-caches": (2, (2, 130, 128, 129), "last", torch.float32),
 }
 
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <string>
 
 namespace pykernels::cpu {
@@ -20,6 +21,10 @@ Machine detect() {
     machine.l2_bytes = std::clamp<int64_t>(bytes, 256 << 10, 2 << 20);
   }
 #endif
+  // For L3, sysconf gives the sum over all of a processor's chiplets.
+  if (int64_t kilobytes;
+      std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kilobytes)
+    machine.l3_bytes = std::min(machine.l3_bytes, kilobytes << 10);
 #ifdef __AVX512F__
   // Intel's cores add on their multiply-add ports, and their bf16 dot product is no faster than
   // fp32.

@@ -6,8 +6,11 @@
 
 namespace pykernels::cpu {
 
-// Then storing an output past the caches saves reading it first, and costs its next reader little.
-bool outgrows_caches(int64_t elements, DType dtype, const Context& context);
+bool outgrows_l2(int64_t elements, DType dtype, const Context& context);
+
+// Whether a pass over so many tensors would push its own output out of the caches. Then storing
+// past them saves reading it first, and costs its next reader nothing.
+bool should_stream(int tensors, int64_t elements, DType dtype, const Context& context);
 
 class Pass {
  public:
@@ -23,7 +26,7 @@ class Pass {
   }
 
   int64_t splits;
-  bool is_large;  // see outgrows_caches()
+  bool streams;  // see should_stream()
 
  private:
   // Channels-last, a block is a strip's pixels, `fold` to a row. Planar, it is a strip's images, or
@@ -46,7 +49,7 @@ class Pass {
     const Body body = *static_cast<const Body*>(given);
     const auto [pixels, channels, fold, share] = block;
     const PixelRows run{pixels.begin, fold, int(pixels.size()) / fold, pass.prefetch_,
-                        pass.is_large};
+                        pass.is_large_};
     const int64_t width = channels.size() * fold, whole = width / kLanes * kLanes;
     const int64_t all = pass.extent_.channels, advance = kLanes % all ? kLanes % all : all;
     int64_t channel = channels.begin;
@@ -83,6 +86,7 @@ class Pass {
   int64_t parts_, part_unit_, split_unit_;
   int64_t rows_;  // of a strip: rows of pixels, or images
   PixelRows::Prefetch prefetch_{};
+  bool is_large_;
   int fold_ = 1;
   int32_t wrapped_channels_[2 * kLanes];
 };

@@ -181,7 +181,7 @@ void run(const PoolGradTask& task, Context& context) {
       ceil_div(width, std::min<int64_t>(kTileVectors / vectors, 4 * kStripPixels));
   const GateStage gate(
       context, jobs, channels, task.gate, task.out,
-      outgrows_caches(task.shape.in_pixels() * channels, task.shape.dtype, context));
+      should_stream(2, task.shape.in_pixels() * channels, task.shape.dtype, context));
   with_type(task.shape.dtype, [&]<class T>(T) {
     run_jobs(context, jobs, [&](int64_t job, int) {
       Vec values[kTileVectors];

@@ -159,7 +159,7 @@ void transpose_all(const TransposeTask& task, Context& context) {
   const int64_t across =
       parts_of(plane, std::max<int64_t>(elements / channels, kLeastPlaneBytes / sizeof(T)));
   const int64_t down = parts_of(channels, elements / ceil_div(plane, across));
-  const bool is_cached = !outgrows_caches(batch * channels * plane, task.extent.dtype, context);
+  const bool is_cached = !outgrows_l2(batch * channels * plane, task.extent.dtype, context);
   const Tensor planar = is_planar ? task.x : task.out, last = is_planar ? task.out : task.x;
   run_jobs(context, jobs, [&](int64_t job, int) {
     const Range tiles = Range{0, batch * across * down}.part(job, jobs);
