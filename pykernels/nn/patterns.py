@@ -77,7 +77,7 @@ def _is_fusable(module: nn.Module) -> bool:
 
 def conv_of(module: Any) -> Conv | None:
     """What a plain convolution with zero padding computes."""
-    return _spec_of(module) if is_unobserved(module) else None
+    return _spec_of(module) if is_plain(module, FoldedConv2d, nn.Conv2d) else None
 
 
 def _spec_of(module: Any) -> Conv | None:
