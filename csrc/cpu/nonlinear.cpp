@@ -28,7 +28,7 @@ struct Math {
 void run(const NonlinearTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.input.x, task.out});
   with_kind(task.function, [&](auto kind) {
-    pass.run(context, [task, streams = pass.streams](auto strip, Share) PYKERNELS_LAMBDA {
+    pass.run(context, [task, streams = pass.is_past_l3](auto strip, Share) PYKERNELS_LAMBDA {
       const Affine affine(strip, task.input.affine);
       strip.each([&](auto spot) PYKERNELS_LAMBDA {
         const Vec y = affine(spot.load(task.input.x));
@@ -41,7 +41,7 @@ void run(const NonlinearTask& task, Context& context) {
 void run(const NonlinearGradTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.grad, task.gate.source.x, task.out});
   const GateStage gate(context, pass.splits, task.extent.channels, task.gate, task.out,
-                       pass.streams);
+                       pass.is_large);
   with_kind(task.function, [&](auto kind) {
     pass.run(context, [task, gate](auto strip, Share share) PYKERNELS_LAMBDA {
       const Affine affine(strip, task.gate.source.affine);

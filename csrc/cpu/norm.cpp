@@ -32,7 +32,7 @@ void run(const AffineGradTask& task, Context&) {
 
 void run(const ActivateTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.input.x, task.residual.x, task.out});
-  const bool streams = pass.streams;
+  const bool streams = pass.is_past_l3;
   const float least = task.relu ? 0.f : -__builtin_inff();
   with_constant<false>(bool(task.residual.x), [&](auto adds) {
     pass.run(context, [=](auto strip, Share) PYKERNELS_LAMBDA {
@@ -51,7 +51,7 @@ void run(const GateTask& task, Context& context) {
   const Pass pass(task.extent, context,
                   {task.grad, task.gate.addend, task.gate.source.x, task.gate.output, task.out});
   const GateStage gate(context, pass.splits, task.extent.channels, task.gate, task.out,
-                       pass.streams);
+                       pass.is_large);
   using enum GateStage::Part;
   constexpr int kPlain = GateStage::kPlain;
   gate.with_parts<kSource, kSource | kRelu, kPlain, kPlain | kOutput>([&](auto parts) {
@@ -64,7 +64,7 @@ void run(const GateTask& task, Context& context) {
 
 void run(const NormGradTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.gradient.grad, task.gradient.z, task.out});
-  const bool streams = pass.streams;
+  const bool streams = pass.is_large;
   enum { kScaled, kThroughNorm, kThroughRelu };
   const int steps = task.relu_affine ? kThroughRelu : task.gradient.z ? kThroughNorm : kScaled;
   with_constant<kThroughNorm, kThroughRelu>(steps, [&](auto steps) {

@@ -20,19 +20,14 @@ bool outgrows_l2(int64_t elements, DType dtype, const Context& context) {
   return elements * size_of(dtype) > 2 * context.threads * Machine::local().l2_bytes;
 }
 
-bool should_stream(int tensors, int64_t elements, DType dtype, const Context& context) {
-  return outgrows_l2(elements, dtype, context) &&
-         tensors * elements * size_of(dtype) > Machine::local().l3_bytes;
-}
-
 Pass::Pass(const Extent& extent, const Context& context, std::initializer_list<Tensor> tensors)
     : extent_(extent) {
   const int64_t channels = extent.channels, pixels = extent.pixels(), size = size_of(extent.dtype);
   const int64_t jobs = streaming_jobs(context, pixels * channels);
   const bool is_past_l2 = outgrows_l2(pixels * channels, extent.dtype, context);
-  is_large_ = is_past_l2 && tensors.size() > 1;  // one tensor alone is not spaced
+  is_large = is_past_l2 && tensors.size() > 1;  // one tensor alone is neither stored nor spaced
   const int present = std::ranges::count_if(tensors, [](Tensor tensor) { return bool(tensor); });
-  streams = should_stream(present, pixels * channels, extent.dtype, context);
+  is_past_l3 = is_large && present * pixels * channels * size > Machine::local().l3_bytes;
   const bool has_short_planes = extent.planar && extent.plane < kShortPlane;
 
   // Each split has sums of its own, so with few pixels the channels are divided instead. A split

@@ -6,11 +6,8 @@
 
 namespace pykernels::cpu {
 
+// Then storing a gradient past the caches saves reading it first, and costs its next reader little.
 bool outgrows_l2(int64_t elements, DType dtype, const Context& context);
-
-// Whether a pass over so many tensors would push its own output out of the caches. Then storing
-// past them saves reading it first, and costs its next reader nothing.
-bool should_stream(int tensors, int64_t elements, DType dtype, const Context& context);
 
 class Pass {
  public:
@@ -26,7 +23,10 @@ class Pass {
   }
 
   int64_t splits;
-  bool streams;  // see should_stream()
+  bool is_large;  // see outgrows_l2()
+  // Inference uses the same memory over and over, so an activation is stored past the caches only
+  // if the pass's tensors together outgrow L3.
+  bool is_past_l3;
 
  private:
   // Channels-last, a block is a strip's pixels, `fold` to a row. Planar, it is a strip's images, or
@@ -49,7 +49,7 @@ class Pass {
     const Body body = *static_cast<const Body*>(given);
     const auto [pixels, channels, fold, share] = block;
     const PixelRows run{pixels.begin, fold, int(pixels.size()) / fold, pass.prefetch_,
-                        pass.is_large_};
+                        pass.is_large};
     const int64_t width = channels.size() * fold, whole = width / kLanes * kLanes;
     const int64_t all = pass.extent_.channels, advance = kLanes % all ? kLanes % all : all;
     int64_t channel = channels.begin;
@@ -86,7 +86,6 @@ class Pass {
   int64_t parts_, part_unit_, split_unit_;
   int64_t rows_;  // of a strip: rows of pixels, or images
   PixelRows::Prefetch prefetch_{};
-  bool is_large_;
   int fold_ = 1;
   int32_t wrapped_channels_[2 * kLanes];
 };

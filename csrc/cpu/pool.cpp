@@ -179,9 +179,8 @@ void run(const PoolGradTask& task, Context& context) {
   const int64_t vectors = std::min<int64_t>(ceil_div(channels, kLanes), kTileWidth);
   const int64_t tiles =
       ceil_div(width, std::min<int64_t>(kTileVectors / vectors, 4 * kStripPixels));
-  const GateStage gate(
-      context, jobs, channels, task.gate, task.out,
-      should_stream(2, task.shape.in_pixels() * channels, task.shape.dtype, context));
+  const GateStage gate(context, jobs, channels, task.gate, task.out,
+                       outgrows_l2(task.shape.in_pixels() * channels, task.shape.dtype, context));
   with_type(task.shape.dtype, [&]<class T>(T) {
     run_jobs(context, jobs, [&](int64_t job, int) {
       Vec values[kTileVectors];
