@@ -14,7 +14,7 @@ void run_rows(const ConvTask& given, Range rows, Range channels, const Vec* filt
   const Axis &height = task.shape.height, &width = task.shape.width;
   const int64_t stride = task.input.x.stride, pitch = width.input * stride;
   const T* input = static_cast<const T*>(task.input.x.data) + channels.begin;
-  const Vec floor = broadcast(task.out_relu ? 0.f : -__builtin_inff());
+  const Vec floor = broadcast(floor_of(task.out_relu));
 
   for (int64_t index = rows.begin; index < rows.end; ++index) {
     const int64_t top = index % height.output * kStride - height.padding;

@@ -33,7 +33,7 @@ void run(const AffineGradTask& task, Context&) {
 void run(const ActivateTask& task, Context& context) {
   const Pass pass(task.extent, context, {task.input.x, task.residual.x, task.out});
   const bool streams = pass.is_past_l3;
-  const float least = task.relu ? 0.f : -__builtin_inff();
+  const float least = floor_of(task.relu);
   with_constant<false>(bool(task.residual.x), [&](auto adds) {
     pass.run(context, [=](auto strip, Share) PYKERNELS_LAMBDA {
       const Affine affine(strip, task.input.affine);

@@ -47,7 +47,7 @@ class Operand {
                      int64_t pixel) PYKERNELS_LAMBDA { return slopes(grad(pixel), z(pixel)); };
         });
       } else {
-        const Vec floor = broadcast(self.relu_ ? 0.f : -__builtin_inff());
+        const Vec floor = broadcast(floor_of(self.relu_));
         body(T{}, [=](int64_t channel, auto lanes) PYKERNELS_LAMBDA {
           auto affine = Affine(ChannelLanes{channel, lanes}, self.affine_);
           if (self.slopes_) affine.scale = load(self.slopes_[kGain] + channel, lanes);

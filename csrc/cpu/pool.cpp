@@ -38,7 +38,7 @@ void pool_block(const PoolTask& given, int64_t image, int64_t row, int64_t colum
   const int64_t corner = (top * width.input + column * width.stride - width.padding) * stride;
   const int64_t pixel = (image * height.output + row) * width.output + column;
   const int64_t ahead = round_up(kPrefetchBytes / sizeof(T), kPixels * step);
-  const Vec floor = broadcast(task.relu ? 0.f : -__builtin_inff());
+  const Vec floor = broadcast(floor_of(task.relu));
   for_each_masked_vector(channels, [&](int64_t channel, auto lanes) PYKERNELS_LAMBDA {
     const auto affine = Affine(ChannelLanes(channel, lanes), task.input.affine);
     Vec results[kPixels];

@@ -38,6 +38,9 @@ struct Slopes {
   }
 };
 
+// For at_least(), so that an optional ReLU needs no branch.
+constexpr float floor_of(bool relu) { return relu ? 0.f : -__builtin_inff(); }
+
 PYKERNELS_INLINE Vec through_relu(Vec grad, Vec y) { return y <= 0.f ? Vec{} : grad; }
 
 // A few rows of doubles for each split, zero at first. A row has an entry for each channel.

@@ -78,6 +78,10 @@ struct Window {
     return true;
   }
 
+  void check_packs() const {
+    STD_TORCH_CHECK(!is_depthwise(), "a depthwise filter has no packed form");
+  }
+
   Weights weights(Call& call, const char* name, const Optional& argument,
                   Access access = kRead) const {
     WindowShape of_group = shape;
@@ -97,7 +101,7 @@ Argument pack(Argument x, Argument weight, Sizes stride, Sizes padding, Dilation
               int64_t groups) {
   Call call(x);
   const Window window = Window::of_conv(x, weight, stride, padding, dilation, groups);
-  STD_TORCH_CHECK(!window.is_depthwise(), "a depthwise filter has no packed form");
+  window.check_packs();
   return call.run_for_last_allocation(
       PackTask{window.shape, window.weights(call, "weight", weight)});
 }
@@ -147,7 +151,7 @@ void conv(Argument x, Optional affine, bool relu, Argument weight, Optional pack
                       call.tensor("out", out, window.out, kWrite),
                       checked_plan(call, plan, window.shape)};
   check_apart("out", task.out, task.input.x);
-  STD_TORCH_CHECK(!packed || !window.is_depthwise(), "a depthwise filter has no packed form");
+  if (packed) window.check_packs();
   call.run(window.is_depthwise() ? Task(DepthwiseTask{task}) : Task(task));
 }
 
